@@ -18,7 +18,7 @@ _NAME = re.compile(r"(\w[\w.-]*@)?\w[\w.-]*", re.ASCII)
 # What DeepSpeed's launcher looks for at the start of each line.
 _DEEPSPEED_ENTRY = re.compile(r"(\S+)\s+slots=\d")
 _CARRIED = re.compile(
-    r"PATH|LD_LIBRARY_PATH|CUDA_HOME|PYTHON\w+|(?i:https?_proxy|no_proxy)"
+    r"PATH|LD_LIBRARY_PATH|CUDA_HOME|USE_HUB_KERNELS|PYTHON\w+|(?i:https?_proxy|no_proxy)"
     r"|(DSTRAINER|DS|TORCH|PYTORCH|NCCL|GLOO|UCX|FI|OMP|MKL|HF|TRANSFORMERS|TOKENIZERS|WANDB|AWS|FSSPEC)_\w+",
     re.ASCII,
 )

@@ -99,7 +99,7 @@ class PretrainedLM:
     def _loading(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, RuntimeError, ValueError, SafetensorError) as error:
+        except (ImportError, OSError, RuntimeError, ValueError, SafetensorError) as error:
             # Under ZeRO-3 a misshapen tensor comes as a RuntimeError all the same.
             if isinstance(error, RuntimeError) and "size mismatch" not in str(error):
                 raise
