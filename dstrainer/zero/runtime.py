@@ -10,6 +10,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.constants import default_pg_timeout
 
 from dstrainer.config import TrainConfig
+from dstrainer.devices import computes_in_bf16
 from dstrainer.errors import UserError
 from dstrainer.launcher import Placement
 from dstrainer.rendezvous import start_process_group
@@ -61,10 +62,7 @@ def device_count() -> int | None:
 
 def fast_precisions() -> list[str]:
     """The 16-bit formats that this rank's hardware computes in natively, the better one first."""
-    kind = get_accelerator().device_name()
-    if kind == "cpu":
+    if device().type == "cpu":
         flags = set(Path("/proc/cpuinfo").read_text().split())
         return ["bf16"] if flags & {"avx512_bf16", "amx_bf16", "bf16"} else []
-    if kind == "cuda":
-        return ["bf16", "fp16"] if torch.cuda.is_bf16_supported(including_emulation=False) else ["fp16"]
-    return ["bf16", "fp16"] if get_accelerator().is_bf16_supported() else ["fp16"]
+    return ["bf16", "fp16"] if computes_in_bf16(device()) else ["fp16"]

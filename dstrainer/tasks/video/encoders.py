@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from dstrainer.data.remembering import one_at_a_time, place_for
 from dstrainer.data.video.writing import to_float
+from dstrainer.devices import computes_in_bf16
 from dstrainer.tasks.video.files import Component
 from dstrainer.tasks.video.loading import load_diffusers, load_transformers, plain_context
 
@@ -142,8 +143,7 @@ class FrozenTransformer(Frozen):
     def load(self, device: torch.device) -> nn.Module:
         import transformers
 
-        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        dtype = torch.bfloat16 if has_bf16 else torch.float32
+        dtype = torch.bfloat16 if computes_in_bf16(device) else torch.float32
         return load_transformers(getattr(transformers, self.class_name), self.component, dtype, self.may_lack)
 
     def outline(self) -> nn.Module:

@@ -1,7 +1,6 @@
 """Generate from an export, which names its task and that task's options."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from dstrainer.checkpoint.matching import abridged
 from dstrainer.checkpoint.source import split_key
 from dstrainer.checkpoint.weights_file import open_weights
 from dstrainer.data.loader import to_device
+from dstrainer.devices import computes_in_bf16
 from dstrainer.errors import UserError
 from dstrainer.tasks import VIDEO_TASKS
 from dstrainer.tasks.video.loading import plain_context
@@ -36,8 +36,7 @@ def described_task(export: Path) -> dict[str, Any]:
 @torch.no_grad()
 def generate_from(task: VideoTask, export: Path, request: Request) -> Mapping[str, Tensor]:
     task.device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    has_bf16 = task.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    context = replace(plain_context(task.device), dtype=torch.bfloat16 if has_bf16 else torch.float32)
+    context = plain_context(task.device, torch.bfloat16 if computes_in_bf16(task.device) else torch.float32)
     sample = task.requested(request)
     networks = task.build(context, only_to_sample=True)
     for name, network in networks.items():
