@@ -77,7 +77,9 @@ def _enable(module: Any, classes: set[str], recompute: _Recompute) -> bool:
         return True
     if not any(type(inner).__name__ in classes for inner in module.modules()):
         if getattr(type(module), "supports_gradient_checkpointing", False):
-            module.activation_checkpointing_enable({"use_reentrant": False})
+            # transformers 5.17 has only the second name, which later releases deprecate.
+            enable = getattr(module, "activation_checkpointing_enable", module.gradient_checkpointing_enable)
+            enable({"use_reentrant": False})
             for inner in module.modules():
                 if hasattr(inner, "_gradient_checkpointing_func"):
                     inner._gradient_checkpointing_func = recompute
