@@ -34,14 +34,14 @@ def train_here(options, *callbacks):
     return trainer.fit()
 
 
-def train_on_ranks(world_size, cases, scratch, **env):
-    """Each case's outcome, or the message of its error. Cases run in order."""
+def train_on_ranks(world_size, cases, scratch, *, device="cpu", **env):
+    """Each case's outcome, or the message of its error. Cases run in order, on "cpu", "sim" or "cuda"."""
     scratch.mkdir(parents=True, exist_ok=True)
     plan = scratch / "cases.json"
     plan.write_text(json.dumps(list(cases), default=str))
-    if env:
-        # The libraries read some variables as they are imported.
-        run_ranks(world_size, [__file__, plan], **env)
+    if env or device != "cpu":
+        # The libraries read some variables, and choose their device, as they are imported.
+        run_ranks(world_size, [__file__, plan], device=device, **env)
     else:
         run_forked_ranks(world_size, [__file__, plan], scratch)
     outcomes = [json.loads(plan.with_suffix(f".{rank}").read_text()) for rank in range(world_size)]
@@ -49,8 +49,8 @@ def train_on_ranks(world_size, cases, scratch, **env):
     return outcomes[0]
 
 
-def train_all(world_size, cases, scratch, **env):
-    outcomes = train_on_ranks(world_size, cases, scratch, **env)
+def train_all(world_size, cases, scratch, *, device="cpu", **env):
+    outcomes = train_on_ranks(world_size, cases, scratch, device=device, **env)
     assert set(outcomes) <= {"finished", "stopped"}, outcomes
 
 

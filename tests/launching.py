@@ -13,6 +13,15 @@ TESTS = Path(__file__).parent
 BIN = Path(sys.executable).parent
 TIMEOUT = 600
 
+# What puts a Python program on each device: arguments for the interpreter, and variables.
+DEVICE_ARGUMENTS = {"cpu": [], "sim": ["-m", "simulated_device"], "cuda": []}
+DEVICE_VARIABLES = {
+    "cpu": {},
+    "sim": {},
+    # cuBLAS repeats its bits only with a fixed workspace.
+    "cuda": {"DS_ACCELERATOR": "cuda", "CUBLAS_WORKSPACE_CONFIG": ":16:8"},
+}
+
 
 def free_port():
     with socket.socket() as probe:
@@ -65,9 +74,11 @@ def rank_variables(world_size):
     return [{"RANK": str(rank), "LOCAL_RANK": str(rank), **rendezvous, **sizes} for rank in range(world_size)]
 
 
-def start_ranks(world_size, arguments, **env):
+def start_ranks(world_size, arguments, *, device="cpu", **env):
     """One `python ARGUMENTS` for each rank, with the variables that a launcher sets but without its start-up time."""
-    return [start([sys.executable, *arguments], **variables, **env) for variables in rank_variables(world_size)]
+    command = [sys.executable, *DEVICE_ARGUMENTS[device], *arguments]
+    env = DEVICE_VARIABLES[device] | env
+    return [start(command, **variables, **env) for variables in rank_variables(world_size)]
 
 
 def finish_ranks(processes, timeout=TIMEOUT):
@@ -76,8 +87,8 @@ def finish_ranks(processes, timeout=TIMEOUT):
         return list(pool.map(lambda process: finish(process, timeout), processes))
 
 
-def run_ranks(world_size, arguments, *, timeout=TIMEOUT, **env):
-    """Run the ranks to their end, and fail with their output unless all succeed."""
-    results = finish_ranks(start_ranks(world_size, arguments, **env), timeout)
+def run_ranks(world_size, arguments, *, timeout=TIMEOUT, device="cpu", **env):
+    """Run the ranks to their end, and fail with their output unless all succeed. On "sim" a hazard is a failure."""
+    results = finish_ranks(start_ranks(world_size, arguments, device=device, **env), timeout)
     assert all(result.returncode == 0 for result in results), "\n".join(result.stdout[-8000:] for result in results)
     return results
