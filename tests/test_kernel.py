@@ -1,5 +1,6 @@
 """The kernel's arithmetic, on every instruction set that this processor has."""
 
+import math
 import sys
 
 import pytest
@@ -103,6 +104,28 @@ def test_all_instruction_sets_give_the_same_bits(case):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_values_are_converted_like_torch(every_instruction_set, dtype):
     assert_converts_like_torch(dtype)
+
+
+@pytest.mark.parametrize("dtype", kernel.FORMATS)
+@pytest.mark.parametrize("length", [0, 1, 256, 200_003])
+def test_a_sum_of_squares_is_fp64s_on_any_instruction_set_and_threads(restore_threads, dtype, length):
+    values = (torch.randn(length, generator=torch.Generator().manual_seed(length)) * 3).exp().clamp(max=6e4).to(dtype)
+    sums = set()
+    for name in INSTRUCTION_SETS:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            with using(name):
+                sums.add(kernel.sum_of_squares(values))
+    assert list(sums) == [pytest.approx(values.double().square().sum().item(), rel=1e-13)]
+
+
+@pytest.mark.parametrize("dtype", kernel.FORMATS)
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])
+@pytest.mark.parametrize("place", [0, -1])
+def test_a_sum_of_squares_shows_a_non_finite_value(every_instruction_set, dtype, value, place):
+    values = torch.ones(70_001, dtype=dtype)
+    values[place] = value
+    assert not math.isfinite(kernel.sum_of_squares(values))
 
 
 def test_threads_and_denormal_flushing_change_no_bit(restore_threads):

@@ -14,7 +14,7 @@ INSTRUCTION_SET_VARIABLE = "DSTRAINER_INSTRUCTION_SET"
 FORMATS = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 
 _INSTRUCTION_SETS = ("portable", "neon", "avx2", "avx512")
-_INTERFACE_VERSION = 1
+_INTERFACE_VERSION = 2
 _LIBRARY = "dstrainer.optim._kernel"
 _REMEDY = "Install dstrainer again where there is a C++ compiler; in a checkout, run `pip install -e .`."
 
@@ -74,6 +74,15 @@ def adamw(segments: Sequence[Segment]) -> None:
     _library().dstrainer_adamw(array, len(segments), number, torch.get_num_threads())
 
 
+def sum_of_squares(values: torch.Tensor) -> float:
+    """Of a contiguous host tensor, in fp64. The result is the same on any processor and thread count."""
+    assert values.is_cpu and values.is_contiguous()
+    number = _INSTRUCTION_SETS.index(instruction_set())
+    return _library().dstrainer_sum_of_squares(
+        values.data_ptr(), FORMATS[values.dtype], values.numel(), number, torch.get_num_threads()
+    )
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
     spec = importlib.util.find_spec(_LIBRARY)
@@ -87,4 +96,12 @@ def _library() -> ctypes.CDLL:
         raise UserError(f"{spec.origin} was built from another version of dstrainer. {_REMEDY}")
     library.dstrainer_adamw.argtypes = (ctypes.POINTER(Segment), ctypes.c_int64, ctypes.c_int32, ctypes.c_int32)
     library.dstrainer_adamw.restype = None
+    library.dstrainer_sum_of_squares.argtypes = (
+        ctypes.c_void_p,
+        ctypes.c_int32,
+        ctypes.c_int64,
+        ctypes.c_int32,
+        ctypes.c_int32,
+    )
+    library.dstrainer_sum_of_squares.restype = ctypes.c_double
     return library

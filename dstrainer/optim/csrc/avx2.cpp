@@ -41,11 +41,12 @@ void store_high_16_bits(void* to, Words words) {
 
 }  // namespace
 
+#include "squares.h"
 #include "update.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-void update_avx2(const Segment& segment, int64_t first, int64_t last) { update_blocks(segment, first, last); }
+const Implementation avx2 = {update_blocks, sum_squares};
 #endif

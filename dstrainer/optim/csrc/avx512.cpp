@@ -42,11 +42,12 @@ void store_uint8(void* to, const Ints (&values)[kGroup]) {
 
 }  // namespace
 
+#include "squares.h"
 #include "update.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-void update_avx512(const Segment& segment, int64_t first, int64_t last) { update_blocks(segment, first, last); }
+const Implementation avx512 = {update_blocks, sum_squares};
 #endif

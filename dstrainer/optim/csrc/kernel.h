@@ -1,10 +1,10 @@
-// The C interface of the fused AdamW step. kernel.py mirrors it.
+// The C interface of the fused AdamW step and of the gradient's norm. kernel.py mirrors it.
 #pragma once
 
 #include <stdint.h>
 
 // Raise it with every change to the structure below or to the encoding, so that a stale build is refused.
-constexpr int32_t kInterfaceVersion = 1;
+constexpr int32_t kInterfaceVersion = 2;
 constexpr int64_t kBlock = 256;
 
 enum Format : int32_t { kAbsent, kFp32, kBf16, kFp16 };
@@ -33,14 +33,22 @@ struct Segment {
     Coefficients coefficients;
 };
 
-// Each updates the blocks of a segment from `first` up to, but without, `last`.
+// Updates the blocks of a segment from `first` up to, but without, `last`.
 using UpdateBlocks = void(const Segment& segment, int64_t first, int64_t last);
-UpdateBlocks update_portable, update_neon, update_avx2, update_avx512;
+using SumSquares = double(const char* values, Format format, int64_t length);
+
+struct Implementation {
+    UpdateBlocks* update_blocks;
+    SumSquares* sum_squares;
+};
+extern const Implementation portable, neon, avx2, avx512;
 
 #pragma GCC visibility push(default)
 extern "C" {
 int32_t dstrainer_interface_version();
 int32_t dstrainer_supports(InstructionSet instruction_set);
 void dstrainer_adamw(const Segment* segments, int64_t count, InstructionSet instruction_set, int32_t threads);
+double dstrainer_sum_of_squares(const char* values, Format format, int64_t length, InstructionSet instruction_set,
+                                int32_t threads);
 }
 #pragma GCC visibility pop

@@ -31,7 +31,8 @@ void store_uint8(void* to, const Ints (&values)[kGroup]) {
 
 }  // namespace
 
+#include "squares.h"
 #include "update.h"
 
-void update_neon(const Segment& segment, int64_t first, int64_t last) { update_blocks(segment, first, last); }
+const Implementation neon = {update_blocks, sum_squares};
 #endif

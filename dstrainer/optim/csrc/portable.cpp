@@ -59,6 +59,7 @@ void store_fp16(void* to, Floats values) {
 
 }  // namespace
 
+#include "squares.h"
 #include "update.h"
 
-void update_portable(const Segment& segment, int64_t first, int64_t last) { update_blocks(segment, first, last); }
+const Implementation portable = {update_blocks, sum_squares};

@@ -1,6 +1,7 @@
 // Vectors of LANES elements, and what the compiler can do with them on any instruction set.
 // Each instruction set has a file that defines LANES, includes this, defines the functions declared at the end, and
-// includes update.h. All of it is local to that file, so no wide instruction can leak into another's code.
+// includes update.h and squares.h. All of it is local to that file, so no wide instruction can leak into
+// another's code.
 #pragma once
 
 #define INLINE inline __attribute__((always_inline))
