@@ -108,6 +108,10 @@ class Task(ABC):
     def loss(self, networks: Mapping[str, nn.Module], batch: Any) -> torch.Tensor | Loss:
         """The loss, summed and not averaged. Under ZeRO-3 all ranks must call the same modules in the same order."""
 
+    def tokens_in_batch(self, batch: Any) -> int | None:
+        """For the log's throughput: the tokens that the networks read, without padding. None if there are no tokens."""
+        return None
+
     def begin_step(self, step: Step) -> None:  # noqa: B027 (optional)
         """Called before the passes of each turn of a step, and before those of each validation setting."""
 

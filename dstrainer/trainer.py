@@ -15,7 +15,7 @@ from dstrainer.callbacks.standard import attach_callbacks
 from dstrainer.config import TrainConfig
 from dstrainer.data.loader import Batch, load_batches
 from dstrainer.run.feeding import advance, training_plans
-from dstrainer.run.meter import StepMeter
+from dstrainer.run.meter import StepMeter, throughput
 from dstrainer.run.passes import evaluate
 from dstrainer.run.snapshot import run_state
 from dstrainer.run.startup import open_run
@@ -86,14 +86,19 @@ class Trainer:
                 of_step = list(islice(batches, run.settings.accumulation))
             unreadable = count_unreadable(run, (batch.unreadable for batch in of_step))
             metrics = updater.step(of_step, meter)
-            advance(run)
+            samples = advance(run)
             if metrics is None:
                 progress.dropped_batches += 1
                 if run.is_finished and not progress.step:
                     raise updater.too_many_dropped()
                 continue
             progress.step += 1
-            metrics |= meter.read(run) | {"skipped_steps": progress.skipped_steps} | unreadable
+            costs, tokens = meter.read(run, of_step)
+            if tokens is not None and progress.tokens_seen is not None:
+                progress.tokens_seen += tokens
+            # A task that logs a throughput of its own keeps it.
+            metrics = throughput(costs["step_seconds"], samples, tokens, progress.tokens_seen) | metrics
+            metrics |= costs | {"skipped_steps": progress.skipped_steps} | unreadable
             if progress.step % run.config.log_every == 0 or run.is_finished:
                 self.log(metrics)
             for callback in run.callbacks.values():

@@ -68,7 +68,8 @@ def runs(tmp_path_factory):
 
 
 def without_measurements(run):
-    return [{key: v for key, v in record.items() if not key.endswith(("_seconds", "_bytes"))} for record in run.records]
+    measured = ("_seconds", "_per_second", "_bytes")
+    return [{key: v for key, v in record.items() if not key.endswith(measured)} for record in run.records]
 
 
 @pytest.mark.parametrize("name", SAME_LAYOUT)

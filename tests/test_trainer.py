@@ -159,11 +159,13 @@ def test_metrics_and_tensorboard(runs):
         "lr",
         "grad_norm",
         "peak_host_bytes",
+        "samples_per_second",
         "skipped_steps",
         "absolute_error",
         *timed,
     }
     assert 0 < step["optimizer_seconds"] < step["step_seconds"] and step["peak_host_bytes"] > 10**8
+    assert step["samples_per_second"] == pytest.approx(12 / step["step_seconds"]) and "samples/s" in run.text
     events = EventAccumulator(str(run.folder / "tensorboard")).Reload()
     for name in ("loss", "lr", "grad_norm", "val_loss", "absolute_error"):
         assert [event.step for event in events.Scalars(name)] == run.steps_with(name)

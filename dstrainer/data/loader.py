@@ -31,6 +31,8 @@ class Batch:
     count: float
     # By index, the causes for the samples that had to be replaced or left out.
     unreadable: dict[int, str] = field(default_factory=dict)
+    # For the log; None unless the task counts them.
+    tokens: int | None = None
 
 
 @dataclass
@@ -58,8 +60,9 @@ class BatchMaker(Dataset[Batch | UserError]):
             ]
             # Every rank must make a forward pass.
             content = self.task.collate(samples or self._any_readable(unreadable))
-            count = float(self.task.count(content)) if samples and not plan.is_padding else 0.0
-            return Batch(plan, content, count, unreadable)
+            if plan.is_padding or not samples:
+                return Batch(plan, content, 0.0, unreadable)
+            return Batch(plan, content, float(self.task.count(content)), unreadable, self.task.tokens_in_batch(content))
         except UserError as error:
             # DataLoader would wrap the message in a worker's traceback.
             return error
@@ -106,6 +109,9 @@ def load_batches(maker: BatchMaker, plans: Iterable[MicroBatch], workers: int = 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """A copy of a batch with its tensors on the device, through mappings, sequences and dataclasses."""
+    if isinstance(value, torch.Tensor) and value.is_cpu and not value.is_pinned():
+        # The runtime has read pageable memory by the time that the call returns, so the device need not catch up.
+        return value.to(device, non_blocking=True)
     if hasattr(type(value), "to"):
         return value.to(device)
     if isinstance(value, list | tuple):

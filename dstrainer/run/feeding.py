@@ -18,10 +18,11 @@ def training_plans(run: Run) -> Iterator[MicroBatch]:
         start = places.stop
 
 
-def advance(run: Run) -> None:
-    """Move the run's place in the data past one step's samples."""
+def advance(run: Run) -> int:
+    """Move the run's place in the data past one step's samples, and say how many they were."""
     places, _, run.progress.cursors = _step(run, run.progress.samples_seen, run.progress.cursors)
     run.progress.samples_seen = places.stop
+    return len(places)
 
 
 def validation_plans(run: Run) -> list[MicroBatch]:

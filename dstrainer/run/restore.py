@@ -160,7 +160,7 @@ def _pairs_with_optimizer_state(run: Run, source: Source, pairs: Mapping[str, st
 def _restore_counters(run: Run, source: Source) -> None:
     state = source.run_state
     stored = {each.name: state[each.name] for each in fields(Progress) if each.name in state}
-    assumed: dict[str, Any] = {"samples_seen": source.step * run.settings.global_batch_size}
+    assumed: dict[str, Any] = {"samples_seen": source.step * run.settings.global_batch_size, "tokens_seen": None}
     run.progress = replace(Progress(**assumed | stored), step=source.step)
     run.inherited = as_json({key: state[key] for key in ("optimizer", "origin") if key in state}, str(source.path))
     run.engine.load_loss_scaler_state(state.get("loss_scaler", {}))

@@ -28,6 +28,8 @@ class Progress:
 
     step: int = 0
     samples_seen: int = 0
+    # In the steps that were applied. None if the run continues a checkpoint that did not count them.
+    tokens_seen: int | None = 0
     # Steps that changed nothing, and those among them whose batch was not tried again.
     skipped_steps: int = 0
     dropped_batches: int = 0

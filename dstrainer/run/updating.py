@@ -73,7 +73,7 @@ class Updater:
                 sums = accumulate_gradient(run, batches, step_count, turn, number)
             run.saver.wait_until_streamed()
             scale, can_retry = engine.loss_scale, engine.can_lower_loss_scale
-            with meter.timing("optimizer_seconds"):
+            with meter.timing("optimizer_seconds", on_device=True):
                 update = engine.update(turn, rates, run.progress.step)
             metrics = sums.means(run.world)
             if update.applied:

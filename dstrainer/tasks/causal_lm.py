@@ -131,6 +131,11 @@ class CausalLM(Task):
     def count(self, batch: "dict[str, torch.Tensor]") -> int:
         return int((batch["labels"][:, 1:] != _IGNORED).sum())
 
+    def tokens_in_batch(self, batch: Any) -> int | None:
+        # A subclass may collate batches of its own kind.
+        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+        return int(mask.count_nonzero()) if mask is not None and mask.dim() == 2 else None
+
     def loss(self, networks: "Mapping[str, nn.Module]", batch: "dict[str, torch.Tensor]") -> Loss:
         from torch.nn.functional import pad
 
