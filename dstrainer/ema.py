@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 
 import torch
 import torch.distributed as dist
@@ -68,9 +69,9 @@ class ShardedEma(NetworkEma):
         self.averages = [Average(each.key, each.offset, torch.empty(each.length), each.primary) for each in fragments]
 
     def _merge_masters(self, merge: Merge) -> None:
-        for average, fragment in zip(self.averages, self._fragments, strict=True):
-            for values, master in zip(average.values.split(BUNDLE), fragment.master.split(BUNDLE), strict=True):
-                merge(values, master.cpu())
+        averages = [average.values for average in self.averages]
+        for average, master in _paired(averages, [fragment.master for fragment in self._fragments]):
+            merge(average, master)
 
     def write_to_weights(self) -> None:
         for average, fragment in zip(self.averages, self._fragments, strict=True):
@@ -100,7 +101,7 @@ class Rank0Ema(NetworkEma):
         for rank, views in enumerate(self._views):
             averages = [view for view, primary in views if primary]
             for average, master in self._receive(averages, rank) if rank else _paired(averages, masters):
-                merge(average, master.cpu())
+                merge(average, master)
 
     def write_to_weights(self) -> None:
         weights = [fragment.weight for fragment in self._fragments]
@@ -111,31 +112,52 @@ class Rank0Ema(NetworkEma):
             weight.copy_(average)
 
     def _send(self, tensors: list[torch.Tensor], rank: int) -> None:
+        pieces = _pieces_on_host(tensors)
         for bundle in _bundles(tensors):
-            message, places = self._places(bundle)
-            for place, piece in zip(places, bundle, strict=True):
-                place.copy_(piece)
+            message, places = _places_in(self._buffer, bundle)
+            for place in places:
+                place.copy_(next(pieces))
             dist.send(message, rank, group=self._world.group)
 
     def _receive(self, targets: list[torch.Tensor], rank: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each piece of the targets, with the values that the other rank sent for it."""
         for bundle in _bundles(targets):
-            message, places = self._places(bundle)
+            message, places = _places_in(self._buffer, bundle)
             dist.recv(message, rank, group=self._world.group)
             yield from zip(bundle, places, strict=True)
 
-    def _places(self, bundle: list[torch.Tensor]) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
-        lengths = [piece.numel() for piece in bundle]
-        message = self._buffer[: sum(lengths)]
-        return message, message.split(lengths)
+
+def _places_in(buffer: torch.Tensor, bundle: list[torch.Tensor]) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+    """The part of the buffer that the bundle fills, and each piece's part of that."""
+    lengths = [piece.numel() for piece in bundle]
+    filled = buffer[: sum(lengths)]
+    return filled, filled.split(lengths)
 
 
 def _pieces(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
     return (piece for tensor in tensors for piece in tensor.split(BUNDLE))
 
 
-def _paired(first: list[torch.Tensor], second: list[torch.Tensor]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    return zip(_pieces(first), _pieces(second), strict=True)
+def _pieces_on_host(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """The pieces' values, each valid until the next is taken. A device sends one bundle while the last is in use."""
+    if all(tensor.is_cpu for tensor in tensors):
+        yield from _pieces(tensors)
+        return
+    buffers = [torch.empty(BUNDLE, pin_memory=True) for _ in range(2)]
+    arrived: Sequence[torch.Tensor] = ()
+    for bundle, buffer in zip(_bundles(tensors), cycle(buffers)):
+        _, places = _places_in(buffer, bundle)
+        for place, piece in zip(places, bundle, strict=True):
+            place.copy_(piece, non_blocking=True)
+        yield from arrived
+        torch.accelerator.current_stream().synchronize()
+        arrived = places
+    yield from arrived
+
+
+def _paired(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each piece of the targets, with the same piece of the sources in host memory."""
+    return zip(_pieces(targets), _pieces_on_host(sources), strict=True)
 
 
 def _bundles(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
