@@ -7,9 +7,11 @@ import socket
 import time
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from dstrainer.errors import UserError
@@ -20,11 +22,15 @@ from dstrainer.liveness import deadline
 _TIMEOUTS_TO_ARRIVE = 5
 
 
-def start_process_group(placement: Placement, backend: str, timeout: timedelta, peer_timeout: float) -> None:
+def start_process_group(
+    placement: Placement, backend: str, device: torch.device, timeout: timedelta, peer_timeout: float
+) -> None:
     """`timeout` is that of a collective."""
+    # Unless it is told, NCCL guesses a rank's device from its number, and a wrong guess hangs the first barrier.
+    join = partial(dist.init_process_group, backend, device_id=None if device.type == "cpu" else device)
     if placement.size == 1:
         # A lone process needs no port, so any number of them can run side by side.
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        join(store=dist.HashStore(), rank=0, world_size=1)
         return
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
         raise UserError(f"{placement.size} ranks were started without {' and '.join(missing)}. Export both for rank 0.")
@@ -40,7 +46,7 @@ def start_process_group(placement: Placement, backend: str, timeout: timedelta, 
         store = _open_store(placement, port, timeout)
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             store = dist.PrefixStore(_name_this_attempt(store, placement), store)
-        dist.init_process_group(backend, store=store, rank=placement.rank, world_size=placement.size, timeout=timeout)
+        join(store=store, rank=placement.rank, world_size=placement.size, timeout=timeout)
 
 
 def _open_store(placement: Placement, port: int, timeout: timedelta) -> Any:

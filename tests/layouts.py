@@ -12,6 +12,9 @@ _EXTRA = {
 PRESETS = ["zero0", "zero1", "zero2", "zero2_offload", "zero3", "zero3_offload", "zero3_offload_all"]
 ALL = [*PRESETS, *_EXTRA]
 _EXTRA["device_sub_groups"] = {"stage": 3, "sub_group_size": 1500}
+_EXTRA["all_reduced"] = {"stage": 3, "reduce_scatter": False, "reduce_bucket_size": 3000, **_OFFLOAD}
+_EXTRA["kept_in_fp32"] = {"stage": 3, **_OFFLOAD}
+_DATA_TYPES = {"kept_in_fp32": {"keep_in_fp32_modules": ["gain"]}}
 
 
 def layout(name, folder):
@@ -19,5 +22,5 @@ def layout(name, folder):
     if name in PRESETS:
         return name
     path = folder / f"{name}.json"
-    path.write_text(json.dumps({"zero_optimization": _EXTRA[name]}))
+    path.write_text(json.dumps({"zero_optimization": _EXTRA[name], "data_types": _DATA_TYPES.get(name, {})}))
     return str(path)

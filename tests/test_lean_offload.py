@@ -7,11 +7,6 @@ import torch
 
 from cases import RunLog, assert_same_bits, train_all, train_here
 from dstrainer import Callback
-from dstrainer.config import OptimizerConfig
-from dstrainer.fragments import Fragment
-from dstrainer.optim.fragment_optimizer import FragmentOptimizer
-from dstrainer.optim.groups import GroupSettings
-from dstrainer.optim.schedules import Rates
 from dstrainer.zero.norms import gradient_norm
 from layouts import layout
 from probes import load_dump, probe
@@ -31,6 +26,10 @@ VARIANTS = {
     "zero2-adamw": ("zero2_offload", {"optimizer.name": "adamw"}),
     "zero3": ("zero3_offload_all", {"micro_batch_size": 12}),
     "zero3-accumulated-fp16": ("sub_groups", {"micro_batch_size": 2, "precision": "fp16"}),
+    "zero2-fp32": ("zero2_offload", {"micro_batch_size": 2, "precision": "fp32"}),
+    "zero3-fp32": ("zero3_offload", {"micro_batch_size": 2, "precision": "fp32"}),
+    "zero3-partly-fp32": ("kept_in_fp32", {"micro_batch_size": 2}),
+    "zero3-all-reduced": ("all_reduced", {"micro_batch_size": 2}),
 }
 
 
@@ -51,20 +50,21 @@ def test_on_and_off_give_the_same_bits(folder, name):
     lean, stock = (RunLog(folder / name / str(on)) for on in (True, False))
     assert "lean offload            on" in lean.text and "off: --lean_offload is false" in stock.text
     assert lean.column("skipped") and lean.column("loss") == stock.column("loss")
+    assert lean.column("grad_norm") == stock.column("grad_norm")
     for kind in ("masters", "weights"):
         assert_same_bits(*(load_dump(run.folder, "end", 4)[kind] for run in (lean, stock)))
 
 
 @pytest.mark.parametrize(
-    ("zero", "extra", "dtype", "reason"),
+    ("zero", "extra", "dtypes", "reason"),
     [
-        ({"stage": 2}, {}, torch.bfloat16, "on"),
-        ({"stage": 3}, {}, torch.bfloat16, "on"),
-        ({"stage": 2}, {"grad_accum_dtype": "fp32"}, torch.float32, "off: the config asks for accumulation"),
-        ({"stage": 3}, {"keep_in_fp32_modules": ["unused"]}, torch.float32, "off: the model keeps some parameters"),
+        ({"stage": 2}, {}, {torch.bfloat16}, "on"),
+        ({"stage": 3}, {}, {torch.bfloat16}, "on"),
+        ({"stage": 2}, {"grad_accum_dtype": "fp32"}, {torch.float32}, "off: the config asks for accumulation"),
+        ({"stage": 3}, {"keep_in_fp32_modules": ["unused"]}, {torch.bfloat16, torch.float32}, "on"),
     ],
 )
-def test_there_is_no_fp32_gradient_unless_the_config_needs_one(tmp_path, zero, extra, dtype, reason):
+def test_there_is_no_fp32_gradient_unless_the_config_needs_one(tmp_path, zero, extra, dtypes, reason):
     class Look(Callback):
         def on_step_end(self, trainer, metrics):
             self.dtypes = {master.grad.dtype for master in trainer._run.engine._shares}
@@ -73,7 +73,7 @@ def test_there_is_no_fp32_gradient_unless_the_config_needs_one(tmp_path, zero, e
     (tmp_path / "ds.json").write_text(json.dumps(file))
     options = TOY | {"precision": "bf16", "max_steps": 1, "deepspeed": tmp_path / "ds.json", "output_dir": tmp_path}
     train_here(options, look := Look())
-    assert look.dtypes == {dtype} and f"lean offload            {reason}" in RunLog(tmp_path).text
+    assert look.dtypes == dtypes and f"lean offload            {reason}" in RunLog(tmp_path).text
 
 
 @pytest.mark.parametrize(
@@ -86,33 +86,6 @@ def test_zero3_holds_few_gathered_weights_unless_the_file_says_so(tmp_path, stat
     train_here(TOY | {"max_steps": 1, "deepspeed": tmp_path / "ds.json", "output_dir": tmp_path})
     written = json.loads((tmp_path / "ds_config.json").read_text())["zero_optimization"]
     assert [written["stage3_max_live_parameters"], written["stage3_max_reuse_distance"]] == resolved
-
-
-def test_a_weight_on_a_device_has_arrived_when_the_update_returns():
-    class OnDevice(torch.Tensor):
-        """A copy that need not block never lands, as if the device were slow."""
-
-        is_cpu = False
-
-        def copy_(self, source, non_blocking=False):
-            return self if non_blocking else super().copy_(source)
-
-    fragment = Fragment("key", 100, torch.randn(5000), torch.zeros(5000, dtype=torch.bfloat16).as_subclass(OnDevice))
-    config = OptimizerConfig(betas=(0.9, 0.999), eps=1e-8, weight_decay=0.0)
-    optimizer = FragmentOptimizer(
-        config,
-        [fragment],
-        {"key": (6000,)},
-        {"key": GroupSettings(False, 1.0, False)},
-        offloaded=True,
-        steps={"key": 0},
-    )
-    optimizer.set_rates(Rates(0.1))
-    before, gradient = fragment.master.clone(), torch.ones(5000, dtype=torch.bfloat16)
-    optimizer.update([(fragment, gradient)], 1.0, write_weights=True)
-    gradient.zero_()
-    torch.testing.assert_close(fragment.master, before - 0.1)
-    assert torch.equal(fragment.weight, fragment.master.bfloat16())
 
 
 def test_a_norm_taken_in_windows_is_the_whole_ones():

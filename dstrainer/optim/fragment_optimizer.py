@@ -1,9 +1,11 @@
 """Run an ordinary torch optimizer over fragments, so that its state follows parameters and not flat partitions."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -19,19 +21,26 @@ from dstrainer.optim.schedules import Rates
 from dstrainer.seeding import derive_seed
 
 _CAME_THIRD_BETA = 0.9999
+# Weights on a device are updated in about so many windows. Only the last one's upload is not hidden behind the kernel.
+UPLOAD_WINDOWS = 32
 
 
 @dataclass
 class _Piece:
-    """A fragment, or the part of one before or after its first block boundary: a parameter to the inner optimizer."""
+    """A fragment, or a part of one that ends at a block boundary: a parameter to the inner optimizer."""
 
+    key: str
     master: torch.Tensor
+    weight: torch.Tensor
     moments: Moments
     start: int = 0
 
     def of(self, flat: torch.Tensor) -> torch.Tensor:
         """This piece of a tensor that is as long as the fragment."""
         return flat[self.start : self.start + self.moments.length].view(self.master.shape)
+
+
+_Gradients = list[tuple[_Piece, torch.Tensor]]
 
 
 class FragmentOptimizer:
@@ -56,6 +65,7 @@ class FragmentOptimizer:
             self._kind = "host8" if offloaded else "bnb8"
         self.encodings = {key: self._encoding_for(shape) for key, shape in shapes.items()}
         self._steps = steps
+        self._window = self._window_length(fragments)
         self._pieces = {fragment: self._give_state(fragment, shapes[fragment.key]) for fragment in fragments}
         grouped: dict[GroupSettings, list[torch.Tensor]] = defaultdict(list)
         for fragment, pieces in self._pieces.items():
@@ -82,50 +92,65 @@ class FragmentOptimizer:
     ) -> None:
         """Update some fragments from their flat gradients times `grad_scale`, which uses the gradients up.
 
-        With `write_weights` the gradients are 16-bit, and the fragments' weights are up to date when this returns.
+        With `write_weights` the fragments' weights are updated too. A weight on a device gets there by way of its
+        gradient's memory, in an upload that is queued on the current stream: the host must not write there until the
+        stream has passed it.
         """
-        if isinstance(self._inner, HostAdamW8bit):
-            self._update_in_kernel(self._inner, list(gradients), grad_scale, write_weights)
-        elif write_weights:
-            # One at a time, so that only one gradient is ever widened.
-            for fragment, gradient in gradients:
-                with self._stepping([(fragment, gradient.float().mul_(grad_scale))]):
-                    self._inner.step()
-                fragment.weight.copy_(fragment.master)
-        else:
-            with self._stepping([(fragment, gradient.mul_(grad_scale)) for fragment, gradient in gradients]):
-                self._inner.step()
+        of_pieces = [(piece, piece.of(flat)) for fragment, flat in gradients for piece in self._pieces[fragment]]
+        if not write_weights:
+            self._step(of_pieces, grad_scale, {})
+            return
+        for window in self._windows(of_pieces):
+            outputs = {piece.master: piece.weight if piece.weight.is_cpu else gradient for piece, gradient in window}
+            self._step(window, grad_scale, outputs)
+            for piece, gradient in window:
+                if not piece.weight.is_cpu:
+                    piece.weight.copy_(gradient, non_blocking=True)
 
-    def _update_in_kernel(
-        self, inner: HostAdamW8bit, gradients: list[tuple[Fragment, torch.Tensor]], scale: float, write_weights: bool
-    ) -> None:
-        # A weight on a device gets there by way of its gradient's pinned memory.
-        targets = {
-            fragment: fragment.weight if fragment.weight.is_cpu else gradient
-            for fragment, gradient in (gradients if write_weights else ())
-        }
-        outputs = {
-            piece.master: piece.of(target) for fragment, target in targets.items() for piece in self._pieces[fragment]
-        }
-        with self._stepping(gradients):
-            inner.step(grad_scale=scale, outputs=outputs)
-        for fragment, target in targets.items():
-            if target is not fragment.weight:
-                # Blocking, since DeepSpeed zeroes or overwrites the gradient next.
-                fragment.weight.copy_(target)
+    def _window_length(self, fragments: Sequence[Fragment]) -> int:
+        """How many elements the kernel updates before their weights are uploaded: a whole number of blocks."""
+        uploads = self._kind == "host8" and not all(fragment.weight.is_cpu for fragment in fragments)
+        total = sum(fragment.length for fragment in fragments)
+        return BLOCK * max(1, math.ceil(total / BLOCK / (UPLOAD_WINDOWS if uploads else 1)))
+
+    def _windows(self, gradients: _Gradients) -> Iterator[_Gradients]:
+        window: _Gradients = []
+        length = 0
+        for piece, gradient in gradients:
+            window.append((piece, gradient))
+            length += gradient.numel()
+            # Another optimizer takes one piece at a time, so that only one gradient is ever widened.
+            if length >= self._window or self._kind != "host8":
+                yield window
+                window = []
+                length = 0
+        if window:
+            yield window
+
+    def _step(self, gradients: _Gradients, scale: float, outputs: Mapping[torch.Tensor, torch.Tensor]) -> None:
+        """Update some pieces, and write the new value of each master in `outputs` there."""
+        written = {}
+        if isinstance(self._inner, HostAdamW8bit):
+            written = {master: output for master, output in outputs.items() if output.dtype != torch.float32}
+            with self._stepping(gradients):
+                self._inner.step(grad_scale=scale, outputs=written)
+        else:
+            with self._stepping([(piece, gradient.float().mul_(scale)) for piece, gradient in gradients]):
+                self._inner.step()
+        for master, output in outputs.items():
+            if master not in written:
+                output.copy_(master)
 
     @contextmanager
-    def _stepping(self, gradients: list[tuple[Fragment, torch.Tensor]]) -> Iterator[None]:
+    def _stepping(self, gradients: _Gradients) -> Iterator[None]:
         """The inner optimizer steps whichever pieces have a gradient."""
-        for fragment, gradient in gradients:
-            for piece in self._pieces[fragment]:
-                piece.master.grad_dtype = None
-                piece.master.grad = piece.of(gradient)
-                self._inner.state[piece.master] = self._inner_state(fragment.key, piece)
+        for piece, gradient in gradients:
+            piece.master.grad_dtype = None
+            piece.master.grad = gradient
+            self._inner.state[piece.master] = self._inner_state(piece)
         yield
-        for fragment, _ in gradients:
-            for piece in self._pieces[fragment]:
-                piece.master.grad = None
+        for piece, _ in gradients:
+            piece.master.grad = None
 
     def _encoding_for(self, shape: tuple[int, ...]) -> Encoding:
         # By the size of the whole parameter, so that the layout has no say.
@@ -138,15 +163,19 @@ class FragmentOptimizer:
             # CAME cannot take a scalar.
             master = fragment.master.view(shape or (1,))
             fragment.moments = Moments(encoding, 0, fragment.length, _came_state(master))
-            return [_Piece(master, fragment.moments)]
-        fragment.moments = moments = Moments.zeros(encoding, fragment.offset, fragment.length, device)
-        boundary = fragment.offset if encoding == "fp32" else min(fragment.stop, -(-fragment.offset // BLOCK) * BLOCK)
-        cuts = ((0, boundary - fragment.offset), (boundary - fragment.offset, fragment.length))
-        return [
-            _Piece(fragment.master[start:stop], moments.narrow(fragment.offset + start, fragment.offset + stop), start)
-            for start, stop in cuts
-            if start < stop
-        ]
+            return [_Piece(fragment.key, master, fragment.weight.view_as(master), fragment.moments)]
+        fragment.moments = Moments.zeros(encoding, fragment.offset, fragment.length, device)
+        cuts = {0, fragment.length}
+        if encoding != "fp32":
+            first_block_boundary = -fragment.offset % BLOCK
+            cuts.update(range(first_block_boundary, fragment.length, self._window))
+        pieces = []
+        for start, stop in pairwise(sorted(cuts)):
+            moments = fragment.moments.narrow(fragment.offset + start, fragment.offset + stop)
+            pieces.append(
+                _Piece(fragment.key, fragment.master[start:stop], fragment.weight[start:stop], moments, start)
+            )
+        return pieces
 
     def _make_inner(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         config = self._config
@@ -165,13 +194,13 @@ class FragmentOptimizer:
             raise UserError("--optimizer.name came needs the `came` extra: pip install came-pytorch") from None
         return CAME(groups, lr=1.0, betas=(*config.betas, _CAME_THIRD_BETA))
 
-    def _inner_state(self, key: str, piece: _Piece) -> dict[str, Any]:
+    def _inner_state(self, piece: _Piece) -> dict[str, Any]:
         """The inner optimizer's own names for the piece's live state."""
-        step, tensors, device = self._steps[key], piece.moments.tensors, piece.master.device
+        step, tensors, device = self._steps[piece.key], piece.moments.tensors, piece.master.device
         if self._kind == "fp32":
-            return {**tensors, "step": torch.tensor(float(step), device=device)}
+            return {**tensors, "step": torch.full((), float(step), device=device)}
         if self._kind == "host8":
-            return {**tensors, "step": step, "noise_origin": derive_seed(key) + piece.moments.offset}
+            return {**tensors, "step": step, "noise_origin": derive_seed(piece.key) + piece.moments.offset}
         if self._kind == "came":
             return {**tensors, "step": step}
         if piece.moments.encoding == "fp32":

@@ -71,10 +71,12 @@ class NetworkOptimizers:
 
     def squared_norms(self, gradients: Gradients) -> dict[str, float]:
         """This rank's part of each network's."""
-        return {
-            network: math.fsum(_squared_norm(gradient) for fragment, gradient in own if fragment.primary)
-            for network, own in self._by_network(gradients).items()
-        }
+        squares = {}
+        for network, own in self._by_network(gradients).items():
+            of_fragments = [_squared_norm(gradient) for fragment, gradient in own if fragment.primary]
+            # Read together, since each read waits for the device.
+            squares[network] = math.fsum(torch.stack(of_fragments).tolist()) if of_fragments else 0.0
+        return squares
 
     def update(self, gradients: Gradients, scales: Mapping[str, float], *, write_weights: bool) -> None:
         for network, own in self._by_network(gradients).items():
@@ -87,5 +89,8 @@ class NetworkOptimizers:
         return grouped
 
 
-def _squared_norm(flat: torch.Tensor) -> float:
-    return float(sum(window.float().square().sum().double() for window in flat.split(_NORM_WINDOW)))
+def _squared_norm(flat: torch.Tensor) -> torch.Tensor:
+    total = flat.new_zeros((), dtype=torch.float64)
+    for window in flat.split(_NORM_WINDOW):
+        total += window.float().square().sum()
+    return total

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -32,7 +32,8 @@ def trace_passes(
     for key, parameter in parameters.items():
         parameter.requires_grad_(inventory.weights[key].trained)
     trained = tuple(name for name in networks if inventory.numels(trained=True, network=name))
-    enable_recomputation(task, networks, config, partial(_stash, hollow))
+    offloader = _Offloader(hollow)
+    enable_recomputation(task, networks, config, offloader.stash)
     first_steps: dict[tuple[str, ...], int] = {}
     for number in range(min(_FIRST_STEPS, config.max_steps or _FIRST_STEPS)):
         for turn in task.turns(number) or [trained]:
@@ -47,14 +48,28 @@ def trace_passes(
         batch = task.largest_batch(settings.micro_batch_size)
         with nullcontext() if on_cpu else _fused_attention():
             passes.append(_trace(module, batch, hollow, [each for each in parameters.values() if each.requires_grad]))
-    return passes
+    return passes if on_cpu else [[offloader.with_rounding(stretch) for stretch in each] for each in passes]
 
 
-def _stash(hollow: Hollow, tensor: torch.Tensor) -> Stashed:
-    stashed = to_host(tensor)
-    if stashed[0] is not tensor:
-        hollow.set_aside(stashed[0])
-    return stashed
+@dataclass
+class _Offloader:
+    """Offloads activations, and notes what torch's allocator would pin for them."""
+
+    hollow: Hollow
+    stashed_bytes: int = 0
+    rounding_bytes: int = 0
+
+    def stash(self, tensor: torch.Tensor) -> Stashed:
+        stashed = to_host(tensor)
+        if stashed[0] is not tensor and tensor.nbytes:
+            self.hollow.set_aside(stashed[0])
+            self.stashed_bytes += tensor.nbytes
+            self.rounding_bytes += (1 << (tensor.nbytes - 1).bit_length()) - tensor.nbytes
+        return stashed
+
+    def with_rounding(self, stretch: Stretch) -> Stretch:
+        rounding = stretch.offloaded_bytes * self.rounding_bytes // max(1, self.stashed_bytes)
+        return replace(stretch, rounding_bytes=rounding)
 
 
 def _hollow_out(root: nn.Module, hollow: Hollow, dtype: torch.dtype) -> None:

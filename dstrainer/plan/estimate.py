@@ -30,6 +30,8 @@ class Layout:
     on_cpu: bool
     # What a rank's process holds before it has any weights.
     process_bytes: int
+    # Of one device; None if it is not known.
+    device_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def estimate(
 ) -> Estimate:
     """Without `passes`, gradients come one by one and there are no activations."""
     settings = copy.deepcopy(settings)
-    settings.fit_to_model(inventory.hidden_size)
+    settings.fit_to_model(inventory.size, _free_beside_shards(settings, inventory, layout))
     config, width = settings.config, settings.dtype.itemsize
     trained = [weight for weight in inventory.weights.values() if weight.trained]
     numels, frozen = inventory.numels(trained=True), inventory.numels(trained=False)
@@ -133,6 +135,15 @@ def disk_bytes(need: Estimate, config: TrainConfig, steps: int | None) -> int:
     return need.frozen_bytes + (kept + policy.keep_best) * need.state_bytes + passing
 
 
+def _free_beside_shards(settings: Settings, inventory: Inventory, layout: Layout) -> int | None:
+    """The device's free memory once ZeRO-3 has loaded the weights, which is when a run chooses its gather limits."""
+    if layout.device_bytes is None:
+        return None
+    weights = settings.dtype.itemsize * sum(weight.shape.numel() for weight in inventory.weights.values())
+    shards = 0 if settings.offloads("param") else weights // layout.ranks
+    return max(0, layout.device_bytes - shards)
+
+
 def _moment_bytes(config: TrainConfig, weight: Weight) -> int:
     name, shape, numel = config.of_network(weight.network).optimizer.name, weight.shape, weight.shape.numel()
     if name == "came" and len(shape) >= 2:
@@ -147,7 +158,8 @@ def _scratch_bytes(zero: Footprint, weight: Weight) -> int:
     if name == "adamw8bit" and (zero.offloaded or not zero.on_cpu):
         return 0
     # Lean offload widens one gradient at a time for any optimizer but our kernel.
-    return FP32 * zero.fragment(weight.shape.numel()) * (_SCRATCH_TENSORS[name] + zero.is_lean)
+    widened = zero.twin_width * zero.is_lean
+    return zero.fragment(weight.shape.numel()) * (FP32 * _SCRATCH_TENSORS[name] + widened)
 
 
 def _fullest_share(zero: Footprint, sizes: Sequence[int]) -> int:

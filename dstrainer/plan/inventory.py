@@ -11,9 +11,9 @@ from dstrainer.checkpoint.source import split_key
 from dstrainer.config import TrainConfig
 from dstrainer.errors import UserError
 from dstrainer.task import BuildContext, Task
-from dstrainer.zero.building import checked_networks, full_shape, hidden_size
+from dstrainer.zero.building import checked_networks, full_shape, model_size
 from dstrainer.zero.networks import TaskModule
-from dstrainer.zero.settings import Settings
+from dstrainer.zero.settings import ModelSize, Settings
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Inventory:
     buffer_bytes: int
     # The most elements that one module holds itself.
     largest_module: int
-    hidden_size: int
+    size: ModelSize
     other_device_bytes: int
 
     def numels(self, *, trained: bool, network: str | None = None) -> list[int]:
@@ -83,4 +83,4 @@ def take_inventory(
         for owner in module.modules()
     ]
     buffers = sum(buffer.nbytes for buffer in module.buffers())
-    return Inventory(weights, buffers, max(owned), hidden_size(module.networks), other_device_bytes)
+    return Inventory(weights, buffers, max(owned), model_size(task, module.networks, config), other_device_bytes)

@@ -72,7 +72,7 @@ def make_plan(task: Task, config: TrainConfig, hardware: Hardware) -> Plan:
     except Exception as error:
         untraced = f"{type(task).__name__}.loss cannot be traced without weights. {first_line(error)}"
     # By now this process has imported what a rank imports.
-    layout = Layout(hardware.ranks, hardware.ranks_per_node, on_cpu, resident_bytes())
+    layout = Layout(hardware.ranks, hardware.ranks_per_node, on_cpu, resident_bytes(), hardware.device_memory)
     presets = {}
     if hardware.device_memory or hardware.host_memory:
         unsharded = any(config.of_network(name).optimizer.name == "came" for name in networks)

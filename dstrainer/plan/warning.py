@@ -53,7 +53,9 @@ def warn_unless_it_fits(
 
     if placement.rank == 0:
         with _harmless():
-            pending.append(Layout(ranks, placement.local_size, runtime.device().type == "cpu", resident_bytes()))
+            on_cpu = runtime.device().type == "cpu"
+            device_bytes = None if on_cpu else torch.accelerator.get_memory_info()[1]
+            pending.append(Layout(ranks, placement.local_size, on_cpu, resident_bytes(), device_bytes))
             if type(task).__module__.startswith("dstrainer."):
                 weigh(*build_shapes(copy.copy(task), settings))
     return weigh
@@ -77,10 +79,10 @@ def _check_memory(need: Estimate, layout: Layout) -> None:
             "the %s %s. %s",
             *(in_gib(need.node_host_bytes), in_gib(limit), source, _REMEDY),
         )
-    if not layout.on_cpu and need.peaks[DEVICE] > (size := torch.accelerator.get_memory_info()[1]):
+    if layout.device_bytes and need.peaks[DEVICE] > layout.device_bytes:
         logger.warning(
             "This run will not fit on the device: without its activations a rank needs about %s, and it has %s. %s",
-            *(in_gib(need.peaks[DEVICE]), in_gib(size), _REMEDY),
+            *(in_gib(need.peaks[DEVICE]), in_gib(layout.device_bytes), _REMEDY),
         )
 
 

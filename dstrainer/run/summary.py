@@ -22,7 +22,7 @@ def summarize(run: Run) -> str:
     )
     rows["optimizer"] = engine.optimizer.description
     if settings.offloads("optimizer"):
-        rows["lean offload"] = f"off: {engine.lean_obstacle}" if engine.lean_obstacle else "on"
+        rows["lean offload"] = "on" if settings.is_lean else f"off: {settings.lean_obstacle}"
     rows["gradient checkpointing"] = ", ".join(engine.recomputed_networks) or (
         "none: name modules with --recomputed_classes" if config.gradient_checkpointing else "off"
     )

@@ -10,14 +10,16 @@ import deepspeed
 import torch
 from torch import nn
 
+from dstrainer.config import TrainConfig
 from dstrainer.errors import UserError
 from dstrainer.launcher import Placement
 from dstrainer.seeding import seed_host_and_device
 from dstrainer.task import BuildContext, Task
 from dstrainer.world import World
 from dstrainer.zero.config_file import Json
+from dstrainer.zero.gather_limits import largest_layer
 from dstrainer.zero.runtime import device
-from dstrainer.zero.settings import Settings
+from dstrainer.zero.settings import ModelSize, Settings
 
 
 def build_networks(task: Task, settings: Settings, world: World) -> dict[str, nn.Module]:
@@ -28,7 +30,7 @@ def build_networks(task: Task, settings: Settings, world: World) -> dict[str, nn
         seed=settings.config.seed,
         sharded=lambda: deepspeed.zero.Init(config_dict_or_path=config) if sharding else nullcontext(),
         gathered=lambda parameters: deepspeed.zero.GatheredParameters(list(parameters), modifier_rank=0),
-        loading=nullcontext if sharding else partial(_in_waves, world, settings.config.ranks_loading_at_once),
+        loading=nullcontext if sharding else partial(in_waves, world, settings.config.ranks_loading_at_once),
     )
     seed_host_and_device(settings.config.seed, "build")
     with _transformers_shards(config) if sharding else nullcontext():
@@ -47,7 +49,8 @@ def checked_networks(task: Task, networks: object) -> dict[str, nn.Module]:
 
 
 @contextmanager
-def _in_waves(world: World, ranks_at_once: int) -> Iterator[None]:
+def in_waves(world: World, ranks_at_once: int) -> Iterator[None]:
+    """A block without collectives that only so many ranks of a node are in at once."""
     mine = Placement.from_environment().local_rank // ranks_at_once
     for wave in range(max(world.all_gather(mine)) + 1):
         with world.together():
@@ -96,7 +99,13 @@ def full_shape(parameter: nn.Parameter) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
-def hidden_size(networks: nn.Module) -> int:
+def model_size(task: Task, networks: nn.Module, config: TrainConfig) -> ModelSize:
+    classes = {*task.recomputed_classes(), *config.recomputed_classes}
+    layer = largest_layer(networks, classes) if config.gradient_checkpointing else 0
+    return ModelSize(_hidden_size(networks), layer)
+
+
+def _hidden_size(networks: nn.Module) -> int:
     """The configured hidden size, or else the commonest input width, since diffusion models state none."""
     for network in networks.children():
         if isinstance(size := getattr(getattr(network, "config", None), "hidden_size", None), int):

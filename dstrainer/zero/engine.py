@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -22,14 +22,19 @@ from dstrainer.recompute import enable_recomputation
 from dstrainer.task import Loss, Task
 from dstrainer.world import World
 from dstrainer.zero import lean, norms, runtime
-from dstrainer.zero.building import build_networks, cast_and_place, full_shape, hidden_size
+from dstrainer.zero.building import build_networks, cast_and_place, full_shape, model_size
+from dstrainer.zero.modes import in_eval_mode
 from dstrainer.zero.networks import TaskModule
+from dstrainer.zero.pinning import PinnedMemory
 from dstrainer.zero.settings import Settings
 from dstrainer.zero.stages import STAGES, Share
+from dstrainer.zero.start_up import start_engine
 
 T = TypeVar("T")
 
 _LOSS_SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+# Checking a whole embedding at once would take several times its size on the device.
+_CHECK_WINDOW = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -61,8 +66,6 @@ class Engine:
     ) -> None:
         self._settings, self._world = settings, world
         self.device = runtime.device()
-        # Why the run is not lean; None if it is.
-        self.lean_obstacle = lean.obstacle(settings)
         if lean.returns_memory(settings):
             lean.return_freed_memory()
         self.networks = build_networks(task, settings, world)
@@ -81,9 +84,10 @@ class Engine:
             network.train(name in self.trained_networks)
         cast_and_place(self._module, settings.dtype)
         self.recomputed_networks = enable_recomputation(task, self.networks, settings.config)
-        settings.fit_to_model(hidden_size(self._module.networks))
+        settings.fit_to_model(model_size(task, self._module.networks, settings.config), self._free_device_bytes())
         self._relay = _Relay([parameter for parameter, _ in self._parameters.values() if parameter.requires_grad])
-        self._engine = self._start_deepspeed()
+        self._pinned = PinnedMemory()
+        self._engine = start_engine(self._module, self._relay, settings, world, self._pinned)
         self._stage = STAGES[settings.stage](self._engine.optimizer, world.rank)
         self._shares: dict[torch.Tensor, list[tuple[Fragment, Share]]] = defaultdict(list)
         self.trained, self.frozen = self._find_fragments(world)
@@ -96,14 +100,11 @@ class Engine:
         if settings.config.compile:
             self._engine.compile(backend=settings.config.compile_backend)
 
-    def _start_deepspeed(self) -> Any:
-        stage, config = self._settings.stage, self._settings.engine_config()
-        with nullcontext() if self.lean_obstacle else lean.without_fp32_gradients(stage):
-            engine, *_ = deepspeed.initialize(model=self._module, optimizer=self._relay, config=config)
-        if self._settings.offloads("optimizer"):
-            norms.take_over(engine.optimizer, stage)
-        self.lean_obstacle = self.lean_obstacle or lean.finish(engine.optimizer, stage)
-        return engine
+    def _free_device_bytes(self) -> int | None:
+        """The least of any rank, since all must gather alike."""
+        if self.device.type == "cpu":
+            return None
+        return min(self._world.all_gather(runtime.free_device_bytes()))
 
     def _apply_groups(self) -> dict[str, GroupSettings]:
         groups = self._module.group_settings(self._settings.config.optimizer.groups)
@@ -139,12 +140,16 @@ class Engine:
         """A wrong map of DeepSpeed's buffers would corrupt every checkpoint in silence."""
         offset, local = self._stage.local_range(parameter)
         weight = local[fragment.offset - offset : fragment.stop - offset]
-        master = fragment.master.to(weight.dtype).to(weight.device)
-        if not weight.isfinite().all():
+        is_finite = True
+        is_equal = weight.data_ptr() == fragment.weight.data_ptr()
+        for part, master in zip(weight.split(_CHECK_WINDOW), fragment.master.split(_CHECK_WINDOW), strict=True):
+            is_finite = is_finite and bool(part.isfinite().all())
+            is_equal = is_equal and torch.equal(master.to(part.dtype).to(part.device), part)
+        if not is_finite:
             raise UserError(
                 f"The initial weights of {fragment.key} are not finite in {self._settings.config.precision}."
             )
-        if weight.data_ptr() != fragment.weight.data_ptr() or not torch.equal(master, weight):
+        if not is_equal:
             raise RuntimeError(
                 f"DeepSpeed {deepspeed.__version__} does not keep {fragment.key} where dstrainer expects."
             )
@@ -157,11 +162,20 @@ class Engine:
         self._norms: dict[str, float] = {}
         self._loss_scale_in_use = 1.0
         self._relay.on_step = self._update_masters
+        self._lean: lean.LeanOffload | None = None
+        if self._settings.is_lean:
+            self._lean = lean.LeanOffload(self._stage, self._settings, self._world, self._pinned, self._update_lean)
+        elif self._settings.offloads("optimizer"):
+            norms.take_over(self._stage.wrapper, self._settings.stage, self._world)
         if self._stage.wrapper is not self._relay:
             # The norm is its last argument in every stage. The optimizer unscales and clips as it updates.
             self._stage.wrapper.unscale_and_clip_grads = lambda *arguments: setattr(self, "_scaled_norm", arguments[-1])
             # A run of skipped steps is the trainer's to end, with a message.
             self._stage.loss_scaler.raise_error_at_min_scale = False
+
+    def _update_lean(self, masters: list[torch.Tensor], scaled_norm: float) -> None:
+        self._scaled_norm = scaled_norm
+        self._update_masters(masters)
 
     def _update_masters(self, masters: list[torch.Tensor]) -> None:
         gradients = {master: master.grad for master in masters if master.grad is not None}
@@ -176,7 +190,7 @@ class Engine:
             network: self.optimizer.clip_factor(network, norm, self._steps_done) / self._loss_scale_in_use
             for network, norm in self._norms.items()
         }
-        self.optimizer.update(self._active_gradients(gradients), scales, write_weights=not self.lean_obstacle)
+        self.optimizer.update(self._active_gradients(gradients), scales, write_weights=self._settings.is_lean)
 
     def _active_gradients(self, masters: Iterable[torch.Tensor]) -> Iterator[tuple[Fragment, torch.Tensor]]:
         for master in masters:
@@ -211,7 +225,7 @@ class Engine:
         resting = [self._parameters[key][0] for key in self.optimizer.owners.keys() - self._keys_trained_by(turn)]
         in_use = {module for name in turn for module in self.networks[name].modules()}
         idle = [self.networks[name] for name in self.trained_networks if name not in turn]
-        with _in_eval_mode({module for network in idle for module in network.modules()} - in_use):
+        with in_eval_mode(idle, except_for=in_use):
             for parameter in resting:
                 parameter.requires_grad_(False)
             try:
@@ -233,6 +247,8 @@ class Engine:
         # At stage 0 DeepSpeed leaves the scaling to its caller.
         scale = self.loss_scale if self._settings.stage == 0 else 1.0
         self._engine.backward(loss * scale, scale_wrt_gas=False)
+        if self._lean:
+            self._lean.end_backward()
         if not self._engine.is_gradient_accumulation_boundary():
             self._engine.step()
 
@@ -252,8 +268,7 @@ class Engine:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        with _in_eval_mode(set(self._module.modules())), torch.no_grad():
-            self._module.eval()
+        with in_eval_mode(self.networks.values()), torch.no_grad():
             yield
 
     def publish_weights(self) -> None:
@@ -310,15 +325,4 @@ class Engine:
 
     def close(self) -> None:
         self._engine.destroy()
-
-
-@contextmanager
-def _in_eval_mode(modules: set[nn.Module]) -> Iterator[None]:
-    modes = {module: module.training for module in modules}
-    for module in modules:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
+        self._pinned.release()

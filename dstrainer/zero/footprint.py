@@ -1,18 +1,15 @@
-"""What DeepSpeed allocates on the fullest rank under each ZeRO stage, and when. Read from its source."""
+"""What DeepSpeed and lean offload allocate on the fullest rank under each ZeRO stage, and when."""
 
 import math
-import os
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from deepspeed.runtime.engine import MEMORY_OPT_ALLREDUCE_SIZE
-from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
-from dstrainer.zero import lean, norms
+from dstrainer.zero import norms
 from dstrainer.zero.config_file import lookup
-from dstrainer.zero.config_keys import ZERO
+from dstrainer.zero.host_gradients import STAGING_PARTS
 from dstrainer.zero.settings import Settings
 
 HOST, DEVICE = "host", "device"
@@ -36,6 +33,8 @@ class Stretch:
     end_bytes: int
     gradient_numel: int
     offloaded_bytes: int = 0
+    # What torch adds to those, by rounding each pinned block up to a power of two.
+    rounding_bytes: int = 0
 
 
 @dataclass
@@ -51,10 +50,13 @@ class Footprint:
 
     def __post_init__(self) -> None:
         config = self.settings.deepspeed
-        self.zero = DeepSpeedZeroConfig(**config[ZERO])
+        self.zero = self.settings.parsed_zero_block()
         self.width = self.settings.dtype.itemsize
         self.summed_width = FP32 if lookup(config, "data_types.grad_accum_dtype") == "fp32" else self.width
-        self.offloaded, self.is_lean = self.settings.offloads("optimizer"), not lean.obstacle(self.settings)
+        self.offloaded = self.settings.offloads("optimizer")
+        self.is_lean = self.settings.is_lean
+        # A lone lean rank takes each gradient as autograd makes it.
+        self.reduces = self.ranks > 1 or not self.is_lean
         self.optimizer_place = HOST if self.offloaded else DEVICE
         self.total, self.largest = sum(self.trained), max(self.trained)
         self.shard = math.ceil(self.total / self.ranks) if self.settings.stage else self.total
@@ -79,7 +81,8 @@ class Footprint:
         """What is added to `resident` at each high point of a forward and backward pass."""
         arrived, waiting = 0, list[int]()
         for stretch in stretches:
-            numel, saved = stretch.gradient_numel, held(HOST, activations=stretch.offloaded_bytes)
+            numel = stretch.gradient_numel
+            saved = held(HOST, activations=stretch.offloaded_bytes, pinning=stretch.rounding_bytes)
             kept = saved + self._kept(arrived, waiting)
             yield kept + held(DEVICE, activations=stretch.peak_bytes)
             kept += held(DEVICE, activations=stretch.end_bytes, temporaries=self.width * numel)
@@ -109,21 +112,28 @@ class Footprint:
         return False
 
     def _offloading_bytes(self, waiting: list[int]) -> int:
-        """A gradient's norm is taken, and then it is widened on its way to the host, even to a 16-bit buffer."""
+        """Unless the run is lean, a gradient's norm is taken, and then it is widened on its way to the host."""
+        if self.is_lean or not self.offloaded:
+            return 0
         numel = self.fragment(max(waiting))
-        return max(_FP64 * min(numel, norms.window(on_cpu=self.on_cpu)), self.twin_width * numel) * self.offloaded
+        return max(_FP64 * min(numel, norms.window(on_cpu=self.on_cpu)), self.twin_width * numel)
+
+    def _lean_state(self) -> Held:
+        stages = not self.on_cpu and self.settings.accumulation > 1
+        staging = 2 * self.width * math.ceil(self.shard / STAGING_PARTS) * stages
+        return held(HOST, masters=FP32 * self.shard, gradients=self.width * self.shard, buckets=staging)
+
+    def _downloading(self, waiting: list[int]) -> Held:
+        """The gradients that a lone rank keeps on its device until their copies have ended."""
+        return held(DEVICE, temporaries=0 if self.on_cpu else self.width * sum(waiting))
 
     def _touched(self, allocated: int, written: int) -> int:
         """The host counts a page once it is written."""
         return min(allocated, written) if self.on_cpu else allocated
 
     def _bucket_bytes(self) -> int:
-        return self.width * self._touched(self.bucket, sum(numel for numel in self.trained if numel <= self.bucket))
-
-    def _in_host(self, part: str, *sizes: int, block: str = "offload_optimizer") -> Held:
-        """Buffers that an offload block has pinned, unless it says not to."""
-        pinned = not self.on_cpu and getattr(self.zero, block).pin_memory
-        return held(HOST, **{part: sum(sizes)}, pinning=sum(map(_pinning_waste, sizes)) if pinned else 0)
+        filled = sum(numel for numel in self.trained if numel <= self.bucket)
+        return self.width * self._touched(self.bucket, filled) * self.reduces
 
 
 class _ShardedOptimizer(Footprint):
@@ -133,25 +143,18 @@ class _ShardedOptimizer(Footprint):
         shard, width = self.shard, self.width
         if not self.offloaded:
             return held(DEVICE, weights=self.weights, masters=FP32 * shard)
-        accumulates = self.settings.accumulation > 1 and self.summed_width == width
-        return (
-            held(DEVICE, weights=self.weights, buckets=width * self.largest)
-            + self._in_host("masters", FP32 * shard)
-            + self._in_host("gradients", width * shard, FP32 * shard * (not self.is_lean), width * shard * accumulates)
-            + self._in_host("buckets", width * self.largest)
+        if self.is_lean:
+            return held(DEVICE, weights=self.weights) + self._lean_state()
+        gradients = (width + FP32 + width * self.settings.accumulates_in_own_dtype) * shard
+        return held(DEVICE, weights=self.weights, buckets=width * self.largest) + held(
+            HOST, masters=FP32 * shard, gradients=gradients, buckets=width * self.largest
         )
 
     def start_up(self) -> Iterator[Held]:
+        # The weights are in host memory as they load, and again while they are laid end to end.
         yield from super().start_up()
         weights = held(DEVICE, weights=self.weights)
-        if self.on_cpu:
-            # The weights are laid end to end. Where a GPU has no room for that, the host does it.
-            yield weights + held(DEVICE, temporaries=self.width * self.total)
-        # The masters are cast from a clone of the rank's slice.
-        yield weights + held(DEVICE, temporaries=self.width * self.shard) + held(HOST, masters=FP32 * self.shard)
-        if self.offloaded and not self.on_cpu:
-            # Pinning copies.
-            yield self._in_host("masters", FP32 * self.shard) + held(HOST, temporaries=FP32 * self.shard)
+        yield weights + held(DEVICE, temporaries=self.width * self.largest)
 
     def update(self, scratch: Held) -> Iterator[Held]:
         if self.offloaded:
@@ -167,6 +170,8 @@ class _ShardedOptimizer(Footprint):
             yield held(DEVICE, temporaries=self.width * self.total)
 
     def _kept(self, arrived: int, waiting: list[int]) -> Held:
+        if not self.reduces:
+            return self._downloading(waiting)
         again = self.settings.accumulation > 1
         if self.summed_width > self.width:
             gradients = self.summed_width * self.shard
@@ -185,7 +190,7 @@ class _ShardedOptimizer(Footprint):
         return held(DEVICE, temporaries=max(joined, self._offloading_bytes(waiting)))
 
     def _copies_gradient(self, numel: int) -> bool:
-        return self.offloaded and numel > self.bucket
+        return self.offloaded and self.reduces and numel > self.bucket
 
 
 class _ShardedWeights(Footprint):
@@ -203,25 +208,23 @@ class _ShardedWeights(Footprint):
         return groups
 
     def _weights(self) -> Held:
-        frozen = [self.width * self.fragment(numel) for numel in self.frozen]
-        if self.settings.offloads("param"):
-            return self._in_host("weights", self.width * self.shard, *frozen, block="offload_param")
-        return held(DEVICE, weights=self.width * self.shard + sum(frozen))
+        shards = self.shard + sum(self.fragment(numel) for numel in self.frozen)
+        return held(HOST if self.settings.offloads("param") else DEVICE, weights=self.width * shards)
 
     def resident(self) -> Held:
         common = self._weights() + held(DEVICE, buckets=self._bucket_bytes())
         if not self.offloaded:
             return common + held(DEVICE, masters=self.twin_width * self.shard, gradients=self.summed_width * self.shard)
-        in_fp32 = [FP32 * numel for numel in self._sub_groups()]
-        gradients = [self.summed_width * self.shard, *([] if self.is_lean else in_fp32)]
-        return common + self._in_host("masters", *in_fp32) + self._in_host("gradients", *gradients)
+        if self.is_lean:
+            return common + self._lean_state()
+        return common + held(HOST, masters=FP32 * self.shard, gradients=(self.summed_width + FP32) * self.shard)
 
     def start_up(self) -> Iterator[Held]:
         # The stored weights are mapped whole while they are dealt out.
         yield self._weights() + held(HOST, temporaries=self.weights)
 
     def update(self, scratch: Held) -> Iterator[Held]:
-        if self.settings.config.precision == "fp16":
+        if self.settings.config.precision == "fp16" and not self.is_lean:
             # isinf takes the absolute values, and then a mask.
             yield held(self.optimizer_place, temporaries=(self.summed_width + 1) * self.shard)
         if self.offloaded:
@@ -233,8 +236,10 @@ class _ShardedWeights(Footprint):
         yield held(DEVICE, temporaries=FP32 * group) + scratch
 
     def _kept(self, arrived: int, waiting: list[int]) -> Held:
-        oversized = self.width * sum(numel for numel in waiting if numel > self.bucket)
-        return held(DEVICE, buckets=self.width * self._gathered, temporaries=oversized)
+        gathered = held(DEVICE, buckets=self.width * self._gathered)
+        if not self.reduces:
+            return gathered + self._downloading(waiting)
+        return gathered + held(DEVICE, temporaries=self.width * sum(numel for numel in waiting if numel > self.bucket))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -242,13 +247,15 @@ class _ShardedWeights(Footprint):
         persistent = sum(numel for numel in every if numel <= zero.param_persistence_threshold)
         # Each module prefetches a bucket more, so gathering runs ahead until it meets the limit.
         prefetched = zero.max_live_parameters if zero.prefetch_bucket_size else 0
-        # Parameters stay gathered if the backward pass comes back to them within the reuse distance.
-        ahead = prefetched + zero.max_reuse_distance // 2
+        # Parameters that the backward pass comes back to within the reuse distance stay, and count against that limit.
+        ahead = max(prefetched, zero.max_reuse_distance // 2)
         # A lone rank computes with its shards where they lie.
         in_place = self.ranks == 1 and (self.on_cpu or not self.settings.offloads("param"))
         self._gathered = 0 if in_place else min(sum(every), persistent + self.largest_module + ahead)
 
     def _reducing(self, waiting: list[int]) -> Held:
+        if not self.reduces:
+            return Counter()
         # One copy to interleave several gradients, and one that gloo reduces in.
         copies = (len(waiting) > 1) + self.on_cpu
         offloading = self._offloading_bytes(waiting)
@@ -258,12 +265,3 @@ class _ShardedWeights(Footprint):
 
 def footprint_class(stage: int) -> type[Footprint]:
     return {0: Footprint, 3: _ShardedWeights}.get(stage, _ShardedOptimizer)
-
-
-def _pinning_waste(size: int) -> int:
-    """torch rounds a pinned block up to a power of two, unless it is above the threshold that the environment sets."""
-    options = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
-    threshold = re.search(r"pinned_max_round_threshold_mb\s*:\s*(\d+)", options)
-    if not size or (threshold and size > int(threshold[1]) << 20):
-        return 0
-    return (1 << (size - 1).bit_length()) - size

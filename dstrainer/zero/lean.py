@@ -1,36 +1,31 @@
-"""Lean offload: the optimizer reads the 16-bit gradient where it lands on the host, and writes the weights itself.
+"""Lean offload: DeepSpeed reduces the gradient, and everything from there to the new weights is ours.
 
-DeepSpeed would widen the gradient into an fp32 buffer, and cast the masters in a pass of its own. The values that reach
-the optimizer are the same either way.
+DeepSpeed would send a gradient to the device and back to accumulate it, widen it into an fp32 buffer, and cast the
+masters in a pass of its own. The values that reach the optimizer are the same either way.
 """
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
-from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+from deepspeed.runtime.utils import combine_grad_norm_groups
 
-from dstrainer.zero.config_file import lookup
+from dstrainer.optim import kernel
+from dstrainer.world import World
+from dstrainer.zero import norms, runtime
+from dstrainer.zero.host_gradients import DownloadedGradients, HostGradients
+from dstrainer.zero.pinning import PinnedMemory
 from dstrainer.zero.settings import Settings
+from dstrainer.zero.stages import Stage
 
 _M_MMAP_THRESHOLD = -3
 _RETURNED_FROM_BYTES = 1 << 20
 
-
-def obstacle(settings: Settings) -> str | None:
-    """Why this run cannot be lean, as far as its settings tell."""
-    if not settings.config.lean_offload:
-        return "--lean_offload is false"
-    if not settings.offloads("optimizer"):
-        return "the optimizer is not offloaded"
-    if settings.dtype == torch.float32:
-        return "gradients are fp32"
-    if lookup(settings.deepspeed, "data_types.grad_accum_dtype") not in (None, settings.config.precision):
-        return "the config asks for accumulation in another dtype"
-    return None
+# Takes the flat masters, which have their gradients, and the gradient's norm. Both still carry the loss scale.
+ApplyUpdate = Callable[[list[torch.Tensor], float], None]
 
 
 def returns_memory(settings: Settings) -> bool:
@@ -44,64 +39,89 @@ def return_freed_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, _RETURNED_FROM_BYTES)
 
 
-@contextmanager
-def without_fp32_gradients(stage: int) -> Iterator[None]:
-    """For an engine that is made in this block. Freeing the buffers afterwards would still make them the peak."""
-    owner = DeepSpeedZeroOptimizer_Stage3 if stage == 3 else DeepSpeedZeroOptimizer
-    allocate = owner.initialize_optimizer_states
+class LeanOffload:
+    """Takes the place of the offload branches and the step of a started DeepSpeed optimizer."""
 
-    def allocate_if_needed(wrapper: Any) -> None:
-        if stage < 3:
-            # The rest of the constructor takes views of the gradient.
-            _take_over_flat_partition(wrapper)
-        elif any(flat.dtype != wrapper.dtype for flat in wrapper.fp16_partitioned_groups_flat):
-            allocate(wrapper)
+    def __init__(
+        self, stage: Stage, settings: Settings, world: World, memory: PinnedMemory, apply_update: ApplyUpdate
+    ) -> None:
+        self._stage = stage
+        self._world = world
+        self._apply_update = apply_update
+        self._zero_stage = settings.stage
+        self._bucket_size = settings.parsed_zero_block().reduce_bucket_size
+        shares = list(stage.shares())
+        # Each flat tensor of masters, with its gradient.
+        self._flat: dict[torch.Tensor, Any] = {share.masters: share.masters.grad for share in shares}
+        self._shares = {share.parameter: share for share in shares if share.length}
+        sums = {parameter: share.of(self._flat[share.masters]) for parameter, share in self._shares.items()}
+        self._gradients = HostGradients(sums)
+        if runtime.device().type != "cpu":
+            allocate = partial(memory.zeros, pinned=settings.pins("optimizer"))
+            self._gradients = DownloadedGradients(sums, runtime.device(), allocate)
+        self._take_over(stage.wrapper)
 
-    owner.initialize_optimizer_states = allocate_if_needed
-    try:
-        yield
-    finally:
-        owner.initialize_optimizer_states = allocate
+    def end_backward(self) -> None:
+        """Free the last gradients before the next forward pass needs their room."""
+        self._gradients.release()
 
+    def _take_over(self, wrapper: Any) -> None:
+        wrapper.step = self._step
+        if self._zero_stage == 3:
+            wrapper.partition_grads = self._take_partitions
+        else:
+            wrapper.copy_grads_in_partition = self._take_reduced
+        if self._world.size > 1:
+            return
+        if self._zero_stage == 3:
+            wrapper.reduce_ready_partitions_and_remove_grads = self._take_unreduced
+        else:
+            wrapper.process_gradients = self._take_unreduced
+            # The end of a backward pass would reduce an empty bucket.
+            wrapper.reduce_ipg_grads = lambda: None
 
-def finish(wrapper: Any, stage: int) -> str | None:
-    """ZeRO-3's 16-bit gradients exist only once the engine does. Says why, if the run cannot be lean after all."""
-    if stage < 3:
-        return None
-    masters = wrapper.fp32_partitioned_groups_flat
-    if masters[0].grad is not None:
-        return "the model keeps some parameters in fp32"
-    gradients = wrapper.grad_partitions_flat_buffer.split([master.numel() for master in masters])
-    for master, gradient in zip(masters, gradients, strict=True):
-        _set_gradient(master, gradient)
-    wrapper._reassign_or_swap_out_partitioned_parameters = lambda sub_group: None
-    return None
+    def _take_unreduced(self, parameter: Any, group: int = 0) -> None:
+        """A lone rank has nothing to reduce, so it takes autograd's gradient without a copy into a bucket."""
+        # A module that computes in tiles says when its gradient is whole.
+        if parameter.grad is None or not getattr(parameter, "ds_grad_is_ready", True):
+            return
+        if parameter in self._shares:
+            self._gradients.add(parameter, parameter.grad.reshape(-1))
+        parameter.grad = None
+        self._gradients.release(keep=self._bucket_size)
 
+    def _take_reduced(self, parameter: Any, group: int = 0) -> None:
+        """Under ZeRO-1 and 2 the gradient is whole, and lies in a bucket that DeepSpeed is about to fill again."""
+        if share := self._shares.get(parameter):
+            self._gradients.add(parameter, parameter.grad.view(-1).narrow(0, share.offset, share.length))
+            self._gradients.release()
+        parameter.grad = None
 
-def _take_over_flat_partition(wrapper: Any) -> None:
-    staging = wrapper.param_buffer_of_bit16_for_cpu_offload_groups
-    _set_gradient(wrapper.single_partition_of_fp32_groups[0], staging[0])
-    rank = torch.distributed.get_rank()
-    staging[0] = wrapper.parallel_partitioned_bit16_groups[0][rank].detach().as_subclass(_AlreadyWritten)
+    def _take_partitions(self, parameters: list[Any], partitions: list[torch.Tensor]) -> None:
+        """Under ZeRO-3 each partition is this rank's range of a gradient, perhaps padded."""
+        for parameter, partition in zip(parameters, partitions, strict=True):
+            if share := self._shares.get(parameter):
+                self._gradients.add(parameter, partition[: share.length])
+        self._gradients.release()
+        for parameter in parameters:
+            if not parameter.grad.is_cpu:
+                # It was made on the backward pass's stream, and read on this one.
+                parameter.grad.record_stream(torch.accelerator.current_stream())
+            parameter.grad = None
 
+    def _step(self) -> None:
+        wrapper = self._stage.wrapper
+        self._stage.end_accumulation()
+        self._gradients.finish()
+        norm = self._gradient_norm()
+        wrapper.overflow = not math.isfinite(norm)
+        wrapper.loss_scaler.update_scale(wrapper.overflow)
+        if not wrapper.overflow:
+            with torch.no_grad():
+                self._apply_update(list(self._flat), norm)
+        self._stage.publish_weights()
 
-def _set_gradient(master: torch.Tensor, gradient: torch.Tensor) -> None:
-    master.grad_dtype = None
-    master.grad = gradient
-
-
-class _AlreadyWritten(torch.Tensor):
-    """The weights, standing in for ZeRO-2's staging buffer.
-
-    Its step casts the masters into that buffer, which this ignores, and uploads the buffer to the weights, which torch
-    skips since they are one memory. So no upload is in flight when the step goes on to zero the gradient.
-    """
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @property
-    def data(self) -> torch.Tensor:  # type: ignore[override]
-        return self
-
-    def copy_(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
-        return self
+    def _gradient_norm(self) -> float:
+        squares = [kernel.sum_of_squares(gradient) for gradient in self._flat.values()]
+        of_groups = [norms.over_ranks(each, self._zero_stage, self._world) for each in squares]
+        return float(combine_grad_norm_groups(of_groups))

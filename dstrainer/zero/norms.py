@@ -1,9 +1,12 @@
-"""With offload DeepSpeed widens each whole gradient to fp64 for its norm. This does it a window at a time."""
+"""The norm of an offloaded gradient, without the fp64 copy and the wait for the device that DeepSpeed has per tensor."""
 
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from deepspeed.runtime.zero.utils import get_norm_dtype
+
+from dstrainer.world import World
 
 
 def window(*, on_cpu: bool) -> int:
@@ -21,13 +24,31 @@ def gradient_norm(gradient: torch.Tensor) -> torch.Tensor:
     return of_parts.norm()
 
 
-def take_over(wrapper: Any, stage: int) -> None:
+def over_ranks(sum_of_squares: float, stage: int, world: World) -> torch.Tensor:
+    """The norm of one flat group of parameters, from this rank's part of it.
+
+    It is rounded where each stage of DeepSpeed rounds it, so that a run is clipped alike whichever takes the norm.
+    """
+    total = torch.tensor(sum_of_squares, dtype=torch.float32)
+    dist.all_reduce(total, group=world.group)
+    return total.sqrt() if stage == 3 else torch.tensor(total.item() ** 0.5, dtype=torch.float32)
+
+
+def take_over(wrapper: Any, stage: int, world: World) -> None:
+    """For offload that is not lean."""
+
+    def norm_of_group(parameters: list[torch.Tensor]) -> torch.Tensor:
+        noted = wrapper.norm_for_param_grads
+        own = [noted[number] for number in map(wrapper.get_param_id, parameters) if number in noted]
+        return over_ranks(torch.stack(own).square().sum().item() if own else 0.0, stage, world)
+
     def note_norm(parameter: torch.Tensor) -> None:
         number, gradient = wrapper.get_param_id(parameter), wrapper.get_param_gradient_attribute(parameter)
         _, start, _, length = wrapper.grad_position[number]
         whole = parameter.grad if gradient is None else gradient
         wrapper.norm_for_param_grads[number] = gradient_norm(whole.view(-1).narrow(0, start, length))  # type: ignore[union-attr]
 
+    wrapper.complete_grad_norm_calculation_for_cpu_offload = norm_of_group
     if stage == 3:
         wrapper._constant_buffered_norm2 = gradient_norm
     else:

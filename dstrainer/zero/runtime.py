@@ -30,7 +30,8 @@ def join_job(peer_timeout: float = TrainConfig.peer_timeout) -> None:
     os.environ.setdefault("LOCAL_RANK", str(placement.local_rank))
     if not dist.is_initialized():
         _take_device(placement)
-        start_process_group(placement, accelerator.communication_backend_name(), default_pg_timeout, peer_timeout)
+        backend = accelerator.communication_backend_name()
+        start_process_group(placement, backend, device(), default_pg_timeout, peer_timeout)
     deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
 
 
@@ -52,6 +53,12 @@ def _take_device(placement: Placement) -> None:
 
 def device() -> torch.device:
     return torch.device(get_accelerator().current_device_name())
+
+
+def free_device_bytes() -> int:
+    """With what torch holds in its cache."""
+    free, _ = torch.accelerator.get_memory_info()
+    return free + torch.accelerator.memory_reserved() - torch.accelerator.memory_allocated()
 
 
 def device_count() -> int | None:

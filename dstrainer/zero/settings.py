@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from dstrainer.config import OptimizerConfig, TrainConfig
 from dstrainer.data.order import rounds_needed
 from dstrainer.errors import UserError
 from dstrainer.optim.schedules import Rates, Schedule, batch_lr_factor, lr_ratio
+from dstrainer.zero import gather_limits
 from dstrainer.zero.config_file import Json, assign, lookup, read_config, remove
 from dstrainer.zero.config_keys import ZERO, check_keys
 from dstrainer.zero.config_merge import Merger
@@ -30,8 +32,15 @@ _BY_HIDDEN_SIZE = {
     "stage3_prefetch_bucket_size": (0.9, 2),
     "stage3_param_persistence_threshold": (10.0, 1),
 }
-# By default DeepSpeed gathers up to 1B parameters ahead of their use, and keeps as many for the backward pass.
-_LEAN_GATHER_LIMITS = {"max_live_parameters": 64_000_000, "max_reuse_distance": 0}
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """What the "auto" sizes follow from."""
+
+    hidden_size: int
+    # The parameters of the largest layer that is recomputed; 0 if none is.
+    recomputed_layer: int
 
 
 @dataclass
@@ -57,12 +66,47 @@ class Settings:
     def offloads(self, what: str) -> bool:
         return bool(lookup(self.deepspeed, f"{ZERO}.offload_{what}.device") == "cpu")
 
-    def fit_to_model(self, hidden_size: int) -> None:
-        for key in self.sized_by_model:
-            factor, power = _BY_HIDDEN_SIZE[key]
-            self.deepspeed[ZERO][key] = max(1, int(factor * hidden_size**power))
+    def pins(self, what: str) -> bool:
+        return self.offloads(what) and bool(getattr(self.parsed_zero_block(), f"offload_{what}").pin_memory)
 
-    def engine_config(self) -> Json:
+    def parsed_zero_block(self) -> Any:
+        """With DeepSpeed's defaults."""
+        return DeepSpeedZeroConfig(**self.deepspeed[ZERO])
+
+    @property
+    def lean_obstacle(self) -> str | None:
+        """Why this run does not use lean offload; None if it does."""
+        if not self.config.lean_offload:
+            return "--lean_offload is false"
+        if not self.offloads("optimizer"):
+            return "the optimizer is not offloaded"
+        if not self._sums_in_own_dtype:
+            return "the config asks for accumulation in another dtype"
+        return None
+
+    @property
+    def is_lean(self) -> bool:
+        return self.lean_obstacle is None
+
+    @property
+    def accumulates_in_own_dtype(self) -> bool:
+        return self.accumulation > 1 and self._sums_in_own_dtype
+
+    @property
+    def _sums_in_own_dtype(self) -> bool:
+        return lookup(self.deepspeed, "data_types.grad_accum_dtype") in (None, self.config.precision)
+
+    def fit_to_model(self, model: ModelSize, free_device_bytes: int | None) -> None:
+        """The free memory is what the weights leave on the fullest device; None if it is not limited."""
+        limits = gather_limits.choose(model.recomputed_layer, self.dtype.itemsize, free_device_bytes)
+        for key in self.sized_by_model:
+            if key in limits:
+                self.deepspeed[ZERO][f"stage3_{key}"] = limits[key]
+            else:
+                factor, power = _BY_HIDDEN_SIZE[key]
+                self.deepspeed[ZERO][key] = max(1, int(factor * model.hidden_size**power))
+
+    def engine_config(self, world_size: int | None = None) -> Json:
         """What DeepSpeed is given. The update, with its clipping and schedule, is ours."""
         config = {key: value for key, value in self.deepspeed.items() if key not in ("optimizer", "scheduler")}
         overrides = {
@@ -72,7 +116,20 @@ class Settings:
         }
         # DeepSpeed derives the padded global batch from the other two.
         del config[_GLOBAL]
-        return copy.deepcopy(config | overrides)
+        config = copy.deepcopy(config | overrides)
+        # DeepSpeed would wait for the device around each micro-batch, to time a figure that our own log has.
+        config.setdefault("timers", {"throughput": {"enabled": False}})
+        zero = config[ZERO]
+        # We pin what crosses the bus. DeepSpeed would pin the masters too, and each weight twice.
+        if self.offloads("param"):
+            zero["offload_param"]["pin_memory"] = False
+        if self.is_lean:
+            zero["offload_optimizer"]["pin_memory"] = False
+        if self.is_lean and world_size == 1:
+            # A lone rank reduces nothing, so it needs no bucket, and no wait for one.
+            zero["reduce_bucket_size"] = 1
+            zero["overlap_comm"] = self.stage == 3 and self.parsed_zero_block().overlap_comm
+        return config
 
     def schedule(self, total_steps: int) -> Schedule:
         of_run = self._schedule_of_run(total_steps)
@@ -128,7 +185,7 @@ def resolve_settings(
     merger.raise_conflicts()
     config.check()
     accumulation = rounds_needed(global_batch, micro_batch, world_size)
-    sized_by_model = [key for key in _BY_HIDDEN_SIZE if file[ZERO].get(key) == "auto"]
+    sized_by_model = [key for key in _BY_HIDDEN_SIZE if file[ZERO].get(key) == "auto"] + _open_gather_limits(file[ZERO])
     resolved = _without_auto(file)
     resolved |= {_GLOBAL: global_batch, _MICRO: micro_batch, _ACCUMULATION: accumulation}
     resolved["gradient_clipping"] = config.max_grad_norm
@@ -136,12 +193,21 @@ def resolve_settings(
     for precision in ("bf16", "fp16"):
         assign(resolved, f"{precision}.enabled", config.precision == precision)
     settings = Settings(config, resolved, global_batch, micro_batch, accumulation, stated_accumulation, sized_by_model)
-    if settings.stage == 3 and settings.offloads("optimizer") and config.lean_offload:
-        for key, limit in _LEAN_GATHER_LIMITS.items():
-            if key not in resolved[ZERO]:
-                resolved[ZERO].setdefault(f"stage3_{key}", limit)
     _check_combination(settings)
     return settings
+
+
+def _open_gather_limits(zero: Json) -> list[str]:
+    """Those that are left to us: by "auto", or with an offloaded optimizer by silence. Each has two spellings."""
+    if zero["stage"] != 3:
+        return []
+    is_offloaded = lookup(zero, "offload_optimizer.device") == "cpu"
+    open_limits = []
+    for key in (gather_limits.LIVE, gather_limits.REUSE):
+        stated = [zero[name] for name in (key, f"stage3_{key}") if zero.get(name) is not None]
+        if stated == ["auto"] or (is_offloaded and not stated):
+            open_limits.append(key)
+    return open_limits
 
 
 def _without_auto(block: Json) -> Json:
@@ -258,6 +324,8 @@ def _merge_precision(merger: Merger, given: str, fast_precisions: Sequence[str])
 def _check_combination(settings: Settings) -> None:
     name = settings.config.deepspeed
     try:
+        # First as the file has it, since `engine_config` overrides some of its values.
+        settings.parsed_zero_block()
         parsed = DeepSpeedConfig(settings.engine_config())
     except (DeepSpeedConfigError, AssertionError, ValueError, TypeError, AttributeError) as error:
         details = error.errors() if hasattr(error, "errors") else []

@@ -42,6 +42,9 @@ class Stage(ABC):
         """While DeepSpeed steps, until the share has been updated."""
         return None if share.masters.grad is None else share.of(share.masters.grad)
 
+    def end_accumulation(self) -> None:  # noqa: B027 (only ZeRO-3 has anything to reset)
+        """What DeepSpeed's own step does before it looks at the gradient."""
+
     @abstractmethod
     def publish_weights(self) -> None:
         """Make changes to each rank's own range of the weights visible to the forward pass on all ranks."""
@@ -109,6 +112,9 @@ class ShardedWeights(Stage):
     def local_range(self, parameter: Any) -> tuple[int, torch.Tensor]:
         offset = self.rank * parameter.partition_numel()
         return offset, parameter.ds_tensor.data[: max(0, parameter.ds_numel - offset)]
+
+    def end_accumulation(self) -> None:
+        self.wrapper._pre_step()
 
     def publish_weights(self) -> None:
         # Gathered copies are stale now.

@@ -1,0 +1,155 @@
+"""Sum a step's gradients in host memory, so that each crosses the bus once and none goes back.
+
+A parameter's first gradient of a step is downloaded straight into its place. A later one is downloaded into a staging
+buffer, from which the host adds it.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+# Each of the two staging buffers holds this fraction of the gradient. So a micro-batch after a step's first waits for
+# the device this many times, whatever the size of the model and the number of its tensors.
+STAGING_PARTS = 24
+
+Allocate = Callable[[int, torch.dtype], torch.Tensor]
+
+
+class HostGradients:
+    """`sums` holds the flat host tensor for each parameter of which this rank updates a part."""
+
+    def __init__(self, sums: Mapping[nn.Parameter, torch.Tensor]) -> None:
+        self._sums = sums
+        self._arrived: set[nn.Parameter] = set()
+
+    def add(self, parameter: nn.Parameter, gradient: torch.Tensor) -> None:
+        """Take this rank's part of a reduced gradient. Do not write to it before `release` has let go of it."""
+        is_first = parameter not in self._arrived
+        self._arrived.add(parameter)
+        self._transfer(self._sums[parameter], gradient.detach(), is_first)
+
+    def release(self, keep: int = 0) -> None:
+        """Let go of the gradients that were given. With `keep`, the newest stays, and others up to so many elements."""
+
+    def finish(self) -> None:
+        """Complete the sums, which the host may then read and write. The next `add` begins another step."""
+        self._wait()
+        for parameter, total in self._sums.items():
+            if parameter not in self._arrived:
+                total.zero_()
+        self._arrived.clear()
+
+    def _transfer(self, total: torch.Tensor, gradient: torch.Tensor, is_first: bool) -> None:
+        if is_first:
+            total.copy_(gradient)
+        else:
+            total.add_(gradient)
+
+    def _wait(self) -> None:
+        """Until every transfer has reached its sum."""
+
+
+class DownloadedGradients(HostGradients):
+    """For gradients on a device. They are copied on a stream of their own, beside the backward pass."""
+
+    def __init__(self, sums: Mapping[nn.Parameter, torch.Tensor], device: torch.device, allocate: Allocate) -> None:
+        super().__init__(sums)
+        self._stream = torch.Stream(device)
+        # The gradients that are being copied, each with the event that follows its copy.
+        self._in_flight: deque[tuple[torch.Tensor, torch.Event]] = deque()
+        self._elements_in_flight = 0
+        lengths: Counter[torch.dtype] = Counter()
+        for total in sums.values():
+            lengths[total.dtype] += len(total)
+        self._staging = {
+            dtype: _Staging(math.ceil(length / STAGING_PARTS), allocate, self._stream)
+            for dtype, length in lengths.items()
+        }
+
+    def release(self, keep: int = 0) -> None:
+        # The device waits for the copy, and the host does not. With record_stream instead, a backward pass that is
+        # faster than the bus would pile up the whole gradient on the device.
+        while self._elements_in_flight > keep and len(self._in_flight) > bool(keep):
+            gradient, copied = self._in_flight.popleft()
+            torch.accelerator.current_stream().wait_event(copied)
+            self._elements_in_flight -= len(gradient)
+
+    def _transfer(self, total: torch.Tensor, gradient: torch.Tensor, is_first: bool) -> None:
+        # This also orders the copy after the last update's upload, which read the same host memory.
+        self._stream.wait_stream(torch.accelerator.current_stream())
+        with self._stream:
+            if is_first:
+                total.copy_(gradient, non_blocking=True)
+            else:
+                self._staging[total.dtype].download(total, gradient)
+        self._in_flight.append((gradient, self._stream.record_event()))
+        self._elements_in_flight += len(gradient)
+
+    def _wait(self) -> None:
+        self.release()
+        # The whole device: under ZeRO-3 another stream may still be gathering weights that the update overwrites.
+        torch.accelerator.synchronize()
+        for staging in self._staging.values():
+            staging.add_all()
+
+
+@dataclass
+class _StagingBuffer:
+    memory: torch.Tensor
+    used: int = 0
+    # Each range of a sum, with the range of `memory` that is to be added to it.
+    pending: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+    # Follows the last copy into a full buffer.
+    filled: torch.Event | None = None
+
+    def add_pending(self) -> None:
+        for total, gradient in self.pending:
+            total.add_(gradient)
+        self.pending.clear()
+        self.used = 0
+        self.filled = None
+
+
+@dataclass
+class _Staging:
+    """Two host buffers: the device fills one while the host adds the other to the sums."""
+
+    length: int
+    allocate: Allocate
+    stream: torch.Stream
+    # The one that is being filled comes first. A run without accumulation never has any.
+    buffers: list[_StagingBuffer] = field(default_factory=list)
+
+    def download(self, total: torch.Tensor, gradient: torch.Tensor) -> None:
+        if not self.buffers:
+            self.buffers = [_StagingBuffer(self.allocate(self.length, total.dtype)) for _ in range(2)]
+        start = 0
+        while start < len(gradient):
+            buffer = self._buffer_with_room()
+            stop = min(len(gradient), start + self.length - buffer.used)
+            landing = buffer.memory.narrow(0, buffer.used, stop - start)
+            landing.copy_(gradient[start:stop], non_blocking=True)
+            buffer.pending.append((total[start:stop], landing))
+            buffer.used += stop - start
+            start = stop
+
+    def add_all(self) -> None:
+        """Call once the stream is idle."""
+        # The older first, since the order of the additions decides how they round.
+        for buffer in reversed(self.buffers):
+            buffer.add_pending()
+
+    def _buffer_with_room(self) -> _StagingBuffer:
+        current, older = self.buffers
+        if current.used < self.length:
+            return current
+        current.filled = self.stream.record_event()
+        if older.filled is not None:
+            older.filled.synchronize()
+            older.add_pending()
+        self.buffers.reverse()
+        return older
