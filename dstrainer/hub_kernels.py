@@ -34,6 +34,12 @@ def make_hub_kernels_opt_in() -> None:
         integration.get_kernel_hub = _guarded(integration.get_kernel_hub)
 
 
+def require_opt_in(repo_id: str) -> None:
+    """Refuse the hub kernel `repo_id` unless the user has asked for hub kernels."""
+    if os.environ.get(_VARIABLE, "NO").upper() not in _TRUE_VALUES:
+        raise UserError(f"{repo_id} is code from the hub. Set {_VARIABLE}=YES to let dstrainer download and run it.")
+
+
 class _KernelsFinder:
     """Guards the `kernels` package when it is first imported."""
 
@@ -62,10 +68,7 @@ def _guard_package(package: Any) -> None:
 def _guarded(get_kernel: Callable[..., ModuleType]) -> Callable[..., ModuleType]:
     @functools.wraps(get_kernel)
     def get_kernel_if_asked(repo_id: str, *arguments: Any, **keywords: Any) -> ModuleType:
-        if os.environ.get(_VARIABLE, "NO").upper() not in _TRUE_VALUES:
-            raise UserError(
-                f"{repo_id} is code from the hub. Set {_VARIABLE}=YES to let dstrainer download and run it."
-            )
+        require_opt_in(repo_id)
         return get_kernel(repo_id, *arguments, **keywords)
 
     return get_kernel_if_asked

@@ -36,10 +36,10 @@ import kernels
 from transformers import AutoConfig, AutoModelForCausalLM as Model
 
 def from_config():
-    Model.from_config(AutoConfig.from_pretrained(sys.argv[1]), attn_implementation=sys.argv[2])
+    Model.from_config(AutoConfig.from_pretrained(sys.argv[1]), attn_implementation="kernels-community/flash-attn2")
 
 def from_pretrained():
-    Model.from_pretrained(sys.argv[1], attn_implementation=sys.argv[2])
+    Model.from_pretrained(sys.argv[1], attn_implementation="kernels-community/flash-attn3")
 
 def as_bitsandbytes_does():
     kernels.get_kernel("kernels-community/quantization-bitsandbytes", version=1)
@@ -118,7 +118,7 @@ def test_the_hub_is_asked_when_the_user_says_so(language_job, tmp_path, requests
 @pytest.mark.parametrize("imports", ["dstrainer", "transformers.modeling_utils, dstrainer"])
 def test_routes_that_ignore_the_variable_are_closed_in_any_order_of_imports(language_job, requests, imports):
     program = OTHER_ROUTES.format(imports=f"import {imports}")
-    result = launching.run([sys.executable, "-c", program, language_job["task.model"], ATTENTION_KERNEL])
+    result = launching.run([sys.executable, "-c", program, language_job["task.model"]])
     assert requests == []
     assert result.stdout.count("Set USE_HUB_KERNELS=YES") == 3, result.stdout
 

@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
 from dstrainer.errors import UserError
+from dstrainer.hub_kernels import require_opt_in
 from dstrainer.task import BuildContext
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
@@ -72,6 +73,10 @@ class PretrainedLM:
         options = self._options | {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
         with self._loading("weights"):
             model, report = AutoModelForCausalLM.from_pretrained(self.name, **options)
+        # transformers 5.17 takes a kernel for loaded once it has been refused, as it is during the memory estimate.
+        attention = model.config._attn_implementation or ""
+        if "/" in attention:
+            require_opt_in(attention)
         if lacking := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
             raise UserError(
                 f"--task.model {self.name} has no weights of the right shape for {len(lacking)} tensor(s) of "
