@@ -1,4 +1,4 @@
-"""The norm of an offloaded gradient, without the fp64 copy and the wait for the device that DeepSpeed has per tensor."""
+"""The norm of an offloaded gradient, without DeepSpeed's fp64 copy and wait for the device at each tensor."""
 
 from typing import Any
 

@@ -32,6 +32,8 @@ class PinnedMemory:
         tensor = torch.frombuffer(pages, dtype=dtype)
         if not pinned or runtime.device().type == "cpu":
             return tensor
+        # After a fork, a write would move this process to a copy of the page, which the device does not see.
+        pages.madvise(mmap.MADV_DONTFORK)
         if not _register(tensor):
             return tensor.pin_memory()
         self._registered.append(tensor)

@@ -94,7 +94,7 @@ def _for_sharded_optimizer(settings: Settings, world: World, memory: PinnedMemor
     replacements: list[Replacement] = [
         # Where the device has no room for a second copy, DeepSpeed would make two in the host memory of every rank.
         (get_accelerator(), "available_memory", lambda: math.inf),
-        (owner, "flatten_dense_tensors_aligned", partial(_flatten, loading)),
+        (owner, "flatten_dense_tensors_aligned", staticmethod(partial(_flatten, loading))),
         (owner, "get_data_parallel_partitions", split_without_clones),
     ]
     if settings.is_lean:
