@@ -10,6 +10,8 @@ from pathlib import Path
 
 import deepspeed
 import pytest
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from packaging.requirements import Requirement
 
 from cases import train_here
@@ -35,7 +37,7 @@ MODULE_ATTRIBUTES = {
     "deepspeed.runtime.zero.stage3": ["DeepSpeedZeroOptimizer_Stage3"],
     "deepspeed.runtime.zero.stage_1_and_2": ["DeepSpeedZeroOptimizer"],
     "deepspeed.runtime.engine": ["MEMORY_OPT_ALLREDUCE_SIZE"],
-    "deepspeed.runtime.utils": ["all_gather_dp_groups"],
+    "deepspeed.runtime.utils": ["all_gather_dp_groups", "combine_grad_norm_groups"],
     "deepspeed.runtime.zero.utils": ["get_norm_dtype"],
     "deepspeed.runtime.zero.config": ["DeepSpeedZeroConfig"],
     "deepspeed.runtime.zero.offload_config": ["DeepSpeedZeroOffloadOptimizerConfig", "DeepSpeedZeroOffloadParamConfig"],
@@ -45,6 +47,11 @@ _SCALER = ["cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"]
 _SHARDED = [
     "initialize_optimizer_states",
     "unscale_and_clip_grads",
+    "step",
+    "overflow",
+    "complete_grad_norm_calculation_for_cpu_offload",
+    "norm_for_param_grads",
+    "loss_scaler.update_scale",
     "loss_scaler.raise_error_at_min_scale",
     *(f"loss_scaler.{name}" for name in _SCALER),
 ]
@@ -70,7 +77,14 @@ OPTIMIZER_ATTRIBUTES = {
         "get_param_gradient_attribute",
         "get_param_id",
         "grad_position",
-        "norm_for_param_grads",
+        "get_data_parallel_partitions",
+        "flatten_dense_tensors_aligned",
+        "temp_grad_buffer_for_cpu_offload",
+        "temp_grad_buffer_for_gpu_offload",
+        "accumulated_grads_in_cpu",
+        "process_gradients",
+        "reduce_ipg_grads",
+        "copy_grads_in_partition",
     ],
     "zero3_offload": [
         *_SHARDED,
@@ -79,9 +93,11 @@ OPTIMIZER_ATTRIBUTES = {
         "fp16_partitioned_groups_flat",
         "grad_position",
         "averaged_gradients",
-        "grad_partitions_flat_buffer",
-        "_reassign_or_swap_out_partitioned_parameters",
-        "dtype",
+        "_create_fp32_partitions",
+        "_setup_for_real_optimizer",
+        "reduce_ready_partitions_and_remove_grads",
+        "partition_grads",
+        "_pre_step",
         "get_param_id",
         "parameter_offload.partition_all_parameters",
         "invalidate_secondary_tensor",
@@ -117,9 +133,17 @@ def test_live_engines(tmp_path, preset):
 
     look = Look()
     train_here(TOY | {"deepspeed": preset, "precision": "fp16", "max_steps": 1, "output_dir": tmp_path}, look)
+    for name in OPTIMIZER_ATTRIBUTES[preset]:
+        # One that we have set would be there even if DeepSpeed no longer used it.
+        assert re.search(rf"\b{name.partition('.')[0]}\b", look.source), name
     calls = re.findall(r"self\.unscale_and_clip_grads\((.*)\)", look.source)
     assert any(call.endswith("global_grad_norm") for call in calls), "the norm must be the last argument"
     assert "deepspeed_shm_comm" in inspect.getsource(deepspeed.ops.op_builder.cpu.comm)
+
+
+def test_the_accelerator_and_the_making_of_zero2s_masters():
+    attrgetter("register_host_memory", "unregister_host_memory", "pin_memory", "available_memory")(get_accelerator())
+    assert "[partition_id].detach().clone().to(" in inspect.getsource(DeepSpeedZeroOptimizer.__init__)
 
 
 def test_the_lists_above_are_complete_and_only_zero_imports_deepspeed():

@@ -7,6 +7,7 @@ import torch
 
 from cases import RunLog, assert_same_bits, train_all, train_here
 from dstrainer import Callback
+from dstrainer.zero import gather_limits
 from dstrainer.zero.norms import gradient_norm
 from layouts import layout
 from probes import load_dump, probe
@@ -86,6 +87,21 @@ def test_zero3_holds_few_gathered_weights_unless_the_file_says_so(tmp_path, stat
     train_here(TOY | {"max_steps": 1, "deepspeed": tmp_path / "ds.json", "output_dir": tmp_path})
     written = json.loads((tmp_path / "ds_config.json").read_text())["zero_optimization"]
     assert [written["stage3_max_live_parameters"], written["stage3_max_reuse_distance"]] == resolved
+
+
+@pytest.mark.parametrize(
+    ("layer", "free_gib", "limits"),
+    [
+        (0, None, [64_000_000, 0]),
+        (13_000_000, 80, [64_000_000, 26_000_000]),
+        (218_000_000, 8, [436_000_000, 436_000_000]),
+        # Room for one layer, but not for the next beside it.
+        (218_000_000, 2, [268_435_456, 436_000_000]),
+        (218_000_000, 1, [134_217_728, 0]),
+    ],
+)
+def test_zero3_keeps_a_recomputed_layer_if_a_quarter_of_the_free_memory_holds_it(layer, free_gib, limits):
+    assert list(gather_limits.choose(layer, 2, free_gib and free_gib << 30).values()) == limits
 
 
 def test_a_norm_taken_in_windows_is_the_whole_ones():

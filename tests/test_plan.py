@@ -52,6 +52,20 @@ def test_activations_follow_the_batch_and_where_they_are_kept(large):
     assert activations("host", offload_activations=True) == 4 * 8 * 1024 * 4096 * 2
 
 
+def test_only_offloaded_activations_are_rounded_up_when_pinned(large):
+    def rounding(**options):
+        return plan_of(large | options)["parts"]["host"]["pinning"]
+
+    assert rounding() == 0
+    assert rounding(offload_activations=True, micro_batch_size=3) == 4 * (4 - 3) * 1024 * 4096 * 2
+
+
+def test_zero2_fits_a_device_that_holds_the_weights_once(large):
+    plan = plan_of(large | {"global_batch_size": 1})
+    assert plan["peak_phases"]["device"] == "passes"
+    assert plan["device_bytes"] < 3 * plan["networks"]["model"]["trained"]
+
+
 def test_it_names_the_fastest_preset_that_fits_in_a_command_that_parses(large):
     options = large | {"ranks": 2, "host_memory": "64GiB", "output_dir": "my run"}
     assert plan_of(options | {"device_memory": "80GB"})["fastest"] == "zero2"
