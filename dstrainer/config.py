@@ -237,7 +237,7 @@ class TrainConfig:
         gradient_checkpointing: Recompute activations in the backward pass instead of keeping them.
         recomputed_classes: Recompute the modules of these classes, such as `[Block]`, where a model has no switch.
         offload_activations: Keep the inputs of recomputed modules in host memory until the backward pass.
-        lean_offload: With offload in 16 bits, keep no fp32 copy of the gradient. The results are the same bit for bit.
+        lean_offload: With offload, sum the gradient on the host, in one buffer. The results are the same bit for bit.
         max_grad_norm: Clip the gradient to this norm, 0 for no clipping; by default from the DeepSpeed file, or else 1.
         max_skipped_steps: Stop the job when this many steps in a row are skipped for being non-finite.
         max_unreadable: Stop the job when more than this share of the samples, rounded up, cannot be read.
