@@ -9,6 +9,8 @@ _SUB_GROUP_SIZE = 10**9
 # Python, torch, the CUDA libraries, and buffers that do not grow with the model's depth.
 _PROCESS_HOST_BYTES = 5 * GIB
 _PROCESS_DEVICE_BYTES = 2 * GIB
+# For temporaries. A layer too few costs little, and a layer too many costs the comparison.
+_PEER_MARGIN = 1.08
 # The logits in bf16 and fp32, their log-softmax, and gradients.
 _BYTES_PER_LOGIT = 16
 
@@ -39,11 +41,15 @@ class Capacity:
 
 
 def host_bytes(side: Side, workload: Workload) -> int:
-    count = workload.parameters
     if side.is_ours:
         # A master, a 16-bit gradient and two 8-bit moments, and at most 2 more for accumulation.
-        return _PROCESS_HOST_BYTES + 10 * count
-    total = _PROCESS_HOST_BYTES + 8 * count  # Two fp32 moments, which are not pinned.
+        return _PROCESS_HOST_BYTES + 10 * workload.parameters
+    return _PROCESS_HOST_BYTES + int(_PEER_MARGIN * _peer_buffer_bytes(side, workload))
+
+
+def _peer_buffer_bytes(side: Side, workload: Workload) -> int:
+    count = workload.parameters
+    total = 8 * count  # Two fp32 moments, which are not pinned.
     if side.stage == 2:
         # Masters and gradients in fp32; outgoing weights and accumulated gradients in bf16.
         return total + 2 * _pinned(4 * count) + 2 * _pinned(2 * count)

@@ -104,10 +104,11 @@ def _benchmark_blocks(part: Part, workload: Workload) -> list[str]:
         lines.append([_name(row), *_figures(row, workload), result])
     blocks = [introduction, _table(["Side", *columns, "Result"], lines)]
 
-    measured = [row for row in part.rows if row.status == "measured"]
+    # A run that was ended after its warm-up has figures too.
+    timed = [row for row in part.rows if len(row.losses) > workload.warmup_steps]
     ratios = []
-    for ours in measured:
-        for peer in measured:
+    for ours in timed:
+        for peer in timed:
             if ours.trainer == "dstrainer" != peer.trainer and ours.stage == peer.stage:
                 ratios.append([_name(peer), *_ratios(ours, peer, workload)])
     if ratios:
@@ -136,9 +137,10 @@ def _ratios(ours: Row, peer: Row, workload: Workload) -> list[str]:
         ours.host_peak_bytes / peer.host_peak_bytes,
         ours.device_peak_bytes / peer.device_peak_bytes,
     )
-    tolerance = _LOSS_ROUNDING + _LOSS_SHARE_OF_FALL * (peer.losses[0] - peer.losses[-1])
+    last = min(len(ours.losses), len(peer.losses)) - 1
+    tolerance = _LOSS_ROUNDING + _LOSS_SHARE_OF_FALL * (peer.losses[0] - peer.losses[last])
     start_alike = abs(ours.losses[0] - peer.losses[0]) <= _LOSS_ROUNDING
-    end_alike = abs(ours.losses[-1] - peer.losses[-1]) <= tolerance
+    end_alike = abs(ours.losses[last] - peer.losses[last]) <= tolerance
     agreement = "agree" if start_alike and end_alike else "**DIFFER**"
     return [*(f"{ratio:.2f}" for ratio in ratios), agreement]
 
