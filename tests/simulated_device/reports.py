@@ -13,7 +13,8 @@ from simulated_device.third_party import is_known_hazard
 
 # Frames that only pass a call on.
 _PLUMBING = re.compile(
-    r"/(torch|simulated_device|deepspeed/comm|deepspeed/accelerator)/|/(contextlib|nvtx)\.py$|^<frozen"
+    r"/(torch|deepspeed/comm|deepspeed/accelerator)/|/(contextlib|nvtx)\.py$|^<frozen"
+    r"|/simulated_device/(?!checks/)"
 )
 _FRAMES_IN_A_HAZARD = 4
 
