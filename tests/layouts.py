@@ -13,6 +13,7 @@ PRESETS = ["zero0", "zero1", "zero2", "zero2_offload", "zero3", "zero3_offload",
 ALL = [*PRESETS, *_EXTRA]
 _EXTRA["device_sub_groups"] = {"stage": 3, "sub_group_size": 1500}
 _EXTRA["all_reduced"] = {"stage": 3, "reduce_scatter": False, "reduce_bucket_size": 3000, **_OFFLOAD}
+_EXTRA["tied_leaf"] = {"stage": 3, "leaf_module": {"name_suffixes": ["second"]}, **_OFFLOAD}
 _EXTRA["kept_in_fp32"] = {"stage": 3, **_OFFLOAD}
 _DATA_TYPES = {"kept_in_fp32": {"keep_in_fp32_modules": ["gain"]}}
 

@@ -30,6 +30,7 @@ VARIANTS = {
     "zero2-fp32": ("zero2_offload", {"micro_batch_size": 2, "precision": "fp32"}),
     "zero3-fp32": ("zero3_offload", {"micro_batch_size": 2, "precision": "fp32"}),
     "zero3-partly-fp32": ("kept_in_fp32", {"micro_batch_size": 2}),
+    "zero3-tied-leaf": ("tied_leaf", {"micro_batch_size": 2}),
     "zero3-all-reduced": ("all_reduced", {"micro_batch_size": 2}),
 }
 
