@@ -32,13 +32,15 @@ _SCALED_ZERO3 = _SCALED | {
     "stage3_max_live_parameters": 2 * LAYER,
     "stage3_param_persistence_threshold": "auto",
 }
+_UNPINNED = {"device": "cpu", "pin_memory": False}
 FILES = {
     "scaled2": _SCALED | {"stage": 2},
     "scaled3": _SCALED_ZERO3,
     "no-prefetch": _SCALED_ZERO3 | {"stage3_prefetch_bucket_size": 0},
     # As 64M is beside a layer of an 8B model.
     "below-a-layer": _SCALED_ZERO3 | {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": LAYER * 3 // 10},
-    "unpinned": _SCALED | {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": False}},
+    "unpinned2": _SCALED | {"stage": 2, "offload_optimizer": _UNPINNED},
+    "unpinned3": _SCALED_ZERO3 | {"offload_optimizer": _UNPINNED, "offload_param": _UNPINNED},
 }
 
 
@@ -94,7 +96,7 @@ def measure(folder, ranks, runs):
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     runs = {(model, preset): (model, preset, {}) for model in MODELS for preset in OFFLOAD_PRESETS}
-    runs |= {name: ("many", name, {}) for name in ("scaled2", "scaled3", "unpinned", "zero3_offload_all")}
+    runs |= {name: ("many", name, {}) for name in ("scaled2", "scaled3", "unpinned2", "unpinned3", "zero3_offload_all")}
     runs |= {
         "one micro-batch": ("few", "zero2_offload", {"global_batch_size": 1}),
         "frozen": ("few", "zero3_offload_all", {"optimizer.groups": [{"pattern": "*mlp*", "frozen": True}]}),
@@ -109,6 +111,7 @@ def alone(tmp_path_factory):
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     runs = {name: ("many", name, {}) for name in ("scaled2", "scaled3", "no-prefetch", "below-a-layer")}
+    runs |= {(model, preset): (model, preset, {}) for model in MODELS for preset in OFFLOAD_PRESETS}
     return measure(tmp_path_factory.mktemp("pair"), 2, runs)
 
 
@@ -136,6 +139,11 @@ def test_syncs_do_not_grow_with_the_number_of_tensors(alone, preset):
     assert few == many
     assert few.pop("sync event") == STAGING_PARTS - 2, "one for each staging buffer that is filled again"
     assert few.total() == {"zero2_offload": 6, "zero3_offload": 11}[preset]
+
+
+@pytest.mark.parametrize("preset", OFFLOAD_PRESETS)
+def test_nor_do_they_on_two_ranks(pair, preset):
+    assert pair["few", preset].syncs == pair["many", preset].syncs
 
 
 def test_without_accumulation_nothing_is_staged(alone):
@@ -171,10 +179,11 @@ def test_offloaded_weights_are_pinned_once_whether_trained_or_frozen(alone):
     assert frozen.moved("h2d", "pageable") < 0.001
 
 
-def test_nothing_is_pinned_if_the_file_says_so_and_the_result_is_the_same(alone):
-    assert alone["unpinned"].per_parameter("pinned") == 0
-    unpinned, pinned = (RunLog(alone[name].options["output_dir"]) for name in ("unpinned", "scaled2"))
-    assert unpinned.column("loss") == pinned.column("loss")
+@pytest.mark.parametrize("stage", [2, 3])
+def test_nothing_is_pinned_if_the_file_says_so_and_the_result_is_the_same(alone, stage):
+    unpinned, pinned = alone[f"unpinned{stage}"], alone[f"scaled{stage}"]
+    assert unpinned.figures["pinned"] == 0
+    assert RunLog(unpinned.options["output_dir"]).column("loss") == RunLog(pinned.options["output_dir"]).column("loss")
 
 
 def test_without_lean_offload_the_masters_are_not_pinned_and_nothing_is_rounded_up(alone):

@@ -66,6 +66,15 @@ def test_zero2_fits_a_device_that_holds_the_weights_once(large):
     assert plan["device_bytes"] < 3 * plan["networks"]["model"]["trained"]
 
 
+def test_zero3_gathers_less_on_a_device_that_its_state_fills(large):
+    def gathered(device_memory):
+        plan = plan_of(large | {"deepspeed": "zero3", "ranks": 2, "device_memory": device_memory})
+        return plan["parts"]["device"]["buckets"]
+
+    layer_bytes = 2 * 4096 * (4 * 4096 + 3 * 11008)
+    assert gathered("80GiB") - gathered("5.5GiB") > 1.5 * layer_bytes
+
+
 def test_it_names_the_fastest_preset_that_fits_in_a_command_that_parses(large):
     options = large | {"ranks": 2, "host_memory": "64GiB", "output_dir": "my run"}
     assert plan_of(options | {"device_memory": "80GB"})["fastest"] == "zero2"

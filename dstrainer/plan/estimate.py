@@ -54,7 +54,7 @@ def estimate(
 ) -> Estimate:
     """Without `passes`, gradients come one by one and there are no activations."""
     settings = copy.deepcopy(settings)
-    settings.fit_to_model(inventory.size, _free_beside_shards(settings, inventory, layout))
+    settings.fit_to_model(inventory.size, layout.ranks, _free_beside_shards(settings, inventory, layout))
     config, width = settings.config, settings.dtype.itemsize
     trained = [weight for weight in inventory.weights.values() if weight.trained]
     numels, frozen = inventory.numels(trained=True), inventory.numels(trained=False)

@@ -1,5 +1,6 @@
 """Have a task build its networks, straight into shards under ZeRO-3."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -102,7 +103,8 @@ def full_shape(parameter: nn.Parameter) -> tuple[int, ...]:
 def model_size(task: Task, networks: nn.Module, config: TrainConfig) -> ModelSize:
     classes = {*task.recomputed_classes(), *config.recomputed_classes}
     layer = largest_layer(networks, classes) if config.gradient_checkpointing else 0
-    return ModelSize(_hidden_size(networks), layer)
+    trained = sum(math.prod(full_shape(parameter)) for parameter in networks.parameters() if parameter.requires_grad)
+    return ModelSize(_hidden_size(networks), layer, trained)
 
 
 def _hidden_size(networks: nn.Module) -> int:

@@ -84,6 +84,7 @@ WITHOUT_EFFECT = {
     f"{ZERO}.stage3_gather_fp16_weights_on_model_save": _OWN_CHECKPOINTS,
     f"{ZERO}.compute_grad_norm": _NEEDS_NORM,
     "bf16.check_grad_overflow": _NEEDS_NORM,
+    f"{ZERO}.ignore_unused_parameters": "a parameter that a step does not use always gets a zero gradient",
     f"{ZERO}.grad_hooks": _GONE,
     f"{ZERO}.legacy_stage1": _GONE,
 }

@@ -32,6 +32,8 @@ _BY_HIDDEN_SIZE = {
     "stage3_prefetch_bucket_size": (0.9, 2),
     "stage3_param_persistence_threshold": (10.0, 1),
 }
+# A trained parameter's master, 16-bit gradient and 8-bit moments.
+_STATE_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class ModelSize:
     hidden_size: int
     # The parameters of the largest layer that is recomputed; 0 if none is.
     recomputed_layer: int
+    trained_parameters: int
 
 
 @dataclass
@@ -96,8 +99,10 @@ class Settings:
     def _sums_in_own_dtype(self) -> bool:
         return lookup(self.deepspeed, "data_types.grad_accum_dtype") in (None, self.config.precision)
 
-    def fit_to_model(self, model: ModelSize, free_device_bytes: int | None) -> None:
+    def fit_to_model(self, model: ModelSize, world_size: int, free_device_bytes: int | None) -> None:
         """The free memory is what the weights leave on the fullest device; None if it is not limited."""
+        if free_device_bytes is not None and not self.offloads("optimizer"):
+            free_device_bytes = max(0, free_device_bytes - _STATE_BYTES * model.trained_parameters // world_size)
         limits = gather_limits.choose(model.recomputed_layer, self.dtype.itemsize, free_device_bytes)
         for key in self.sized_by_model:
             if key in limits:

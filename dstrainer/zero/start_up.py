@@ -155,9 +155,14 @@ def _finish_sharded_optimizer(wrapper: Any, settings: Settings, memory: PinnedMe
 
 
 def _for_sharded_weights(settings: Settings, memory: PinnedMemory) -> list[Replacement]:
-    if not settings.is_lean:
-        return []
     owner = DeepSpeedZeroOptimizer_Stage3
+
+    def allocate_offloaded_weights(wrapper: Any) -> None:
+        # DeepSpeed would pin them whatever the config says.
+        for group in wrapper.trainable_param_groups:
+            length = sum(parameter.partition_numel() for parameter in group["params"])
+            weights = memory.zeros(length, settings.dtype, pinned=settings.pins("param"))
+            wrapper.param_groups_fp16_flat_cpu_memory.append(weights)
 
     def allocate_gradients(wrapper: Any) -> None:
         for masters, weights in zip(
@@ -165,17 +170,20 @@ def _for_sharded_weights(settings: Settings, memory: PinnedMemory) -> list[Repla
         ):
             _give_gradient(masters, weights.dtype, settings, memory)
 
-    create_masters = partialmethod(owner._create_fp32_partitions, create_offloaded_master=_masters_of)
-    set_up = partialmethod(owner._setup_for_real_optimizer, allocate_grad_partitions=False)
-    return [
-        (owner, "_create_fp32_partitions", create_masters),
-        (owner, "_setup_for_real_optimizer", set_up),
-        (owner, "initialize_optimizer_states", allocate_gradients),
-    ]
+    replacements: list[Replacement] = [(owner, "_create_param_groups_fp16_flat_cpu_memory", allocate_offloaded_weights)]
+    if settings.is_lean:
+        create_masters = partialmethod(owner._create_fp32_partitions, create_offloaded_master=_masters_of)
+        set_up = partialmethod(owner._setup_for_real_optimizer, allocate_grad_partitions=False)
+        replacements += [
+            (owner, "_create_fp32_partitions", create_masters),
+            (owner, "_setup_for_real_optimizer", set_up),
+            (owner, "initialize_optimizer_states", allocate_gradients),
+        ]
+    return replacements
 
 
 def _pin_frozen_shards(module: Any, settings: Settings, memory: PinnedMemory) -> None:
-    """The trained ones are in a flat buffer, which DeepSpeed has pinned."""
+    """The trained ones are in a flat buffer, which is pinned already."""
     if runtime.device().type == "cpu" or not settings.pins("param"):
         return
     for parameter in module.parameters():
