@@ -4,14 +4,15 @@
 #   newest   Python 3.12, with the newest releases that setup.cfg allows
 # The venv is build/venv-END in the checkout, or $DSTRAINER_VENV. $PYTHON chooses the interpreter of a new one.
 set -euo pipefail
-shopt -s nullglob
 cd "$(dirname "$0")/.."
 
 core_tests=(
     tests/test_activations.py
+    tests/test_bus_traffic.py
     tests/test_causal_lm.py
     tests/test_checkpoint_format.py
     tests/test_deepspeed_contract.py
+    tests/test_device.py
     tests/test_ema.py
     tests/test_export.py
     tests/test_host_adamw.py
@@ -20,7 +21,7 @@ core_tests=(
     tests/test_parity.py
     tests/test_plan.py
     tests/test_resume.py
-    tests/test_simulated*.py
+    tests/test_simulated_device.py
     tests/test_video_runs.py
 )
 

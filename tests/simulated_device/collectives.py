@@ -1,5 +1,6 @@
 """The backend `simccl`: gloo underneath, with NCCL's rules for devices and streams."""
 
+import os
 from types import SimpleNamespace
 
 import torch
@@ -113,6 +114,8 @@ class ProcessGroup(dist.ProcessGroup):
 
 
 def register():
+    # The flight recorder of newer versions of torch cannot attach to a group that is written in Python.
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
     dist.Backend.register_backend(BACKEND, ProcessGroup, devices=["sim"])
     # A gloo group inherits the default group's `device_id`, so gloo must list this device, as it lists CUDA.
     dist.Backend.backend_capability["gloo"].append("sim")

@@ -35,6 +35,10 @@ def is_initialized():
     return True
 
 
+def _lazy_init():
+    """Without this, torch 2.11 takes the device for unused, and skips `synchronize`."""
+
+
 def _is_in_bad_fork():
     return False
 
