@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 from dstrainer.callbacks.base import Callback
 from dstrainer.config import TrainConfig
 from dstrainer.errors import TrainingError, UnreadableSample, UserError
-from dstrainer.hub_kernels import make_hub_kernels_opt_in
 from dstrainer.task import BuildContext, Loss, Step, Task
 
 if TYPE_CHECKING:
@@ -24,9 +23,6 @@ __all__ = [
     "UnreadableSample",
     "UserError",
 ]
-
-# On import, since a program may load a model, or import bitsandbytes, long before it makes a Trainer.
-make_hub_kernels_opt_in()
 
 
 def __getattr__(name: str) -> Any:

@@ -20,6 +20,7 @@ _VARIABLE = "USE_HUB_KERNELS"
 _TRUE_VALUES = ("1", "ON", "TRUE", "Y", "YES")
 
 
+@functools.cache
 def make_hub_kernels_opt_in() -> None:
     """Turn hub kernels off for this process and its children, unless USE_HUB_KERNELS is set already."""
     os.environ.setdefault(_VARIABLE, "NO")

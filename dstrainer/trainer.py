@@ -14,6 +14,7 @@ from dstrainer.callbacks.preemption import SignalWatch
 from dstrainer.callbacks.standard import attach_callbacks
 from dstrainer.config import TrainConfig
 from dstrainer.data.loader import Batch, load_batches
+from dstrainer.hub_kernels import make_hub_kernels_opt_in
 from dstrainer.run.feeding import advance, training_plans
 from dstrainer.run.meter import StepMeter, throughput
 from dstrainer.run.passes import evaluate
@@ -48,6 +49,7 @@ class Trainer:
         *,
         recorded: Mapping[str, Any] | None = None,
     ) -> None:
+        make_hub_kernels_opt_in()
         self.task, self.config = task, config
         self._user_callbacks = list(callbacks)
         self._recorded = dict(

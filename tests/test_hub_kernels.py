@@ -32,6 +32,7 @@ sys.exit(main(sys.argv[1:]))
 OTHER_ROUTES = """
 import sys
 {imports}
+dstrainer.Trainer(None, None)
 import kernels
 from transformers import AutoConfig, AutoModelForCausalLM as Model
 
@@ -74,7 +75,7 @@ def requests(monkeypatch, tmp_path):
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hf-home"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        # Importing dstrainer has set it in this process.
+        # An earlier test may have set it in this process.
         monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
         yield server.requests
         server.shutdown()
@@ -125,10 +126,15 @@ def test_routes_that_ignore_the_variable_are_closed_in_any_order_of_imports(lang
 
 def test_a_users_own_module_named_kernels_is_left_alone(tmp_path, requests):
     (tmp_path / "kernels.py").write_text("def get_kernel(size):\n    return [1] * size\n")
-    result = launching.run(
-        [sys.executable, "-c", "import dstrainer, kernels; print(kernels.get_kernel(2))"], cwd=tmp_path
-    )
-    assert result.stdout == "[1, 1]\n"
+    program = "import dstrainer; dstrainer.Trainer(None, None); import kernels; print(kernels.get_kernel(2))"
+    result = launching.run([sys.executable, "-c", program], cwd=tmp_path)
+    assert result.stdout.endswith("[1, 1]\n")
+
+
+def test_a_program_that_only_imports_dstrainer_keeps_its_kernels(requests):
+    program = "import dstrainer.optim, kernels; kernels.get_kernel('kernels-community/activation', version=1)"
+    launching.run([sys.executable, "-c", program])
+    assert any("kernels-community" in path for path in requests)
 
 
 def test_the_variable_travels_to_other_hosts():

@@ -15,6 +15,7 @@ import dstrainer
 from dstrainer.cli.failure import INTERRUPTED, report_alone
 from dstrainer.cli.options import parse_options
 from dstrainer.errors import TrainingError, UserError
+from dstrainer.hub_kernels import make_hub_kernels_opt_in
 from dstrainer.logs import console_logging
 
 _COMMANDS = {
@@ -38,6 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     ]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    make_hub_kernels_opt_in()
     try:
         return _dispatch(words)
     except (UserError, TrainingError) as error:
