@@ -74,8 +74,8 @@ def estimate(
         + held(HOST, ema=in_flight + (on_rank_0 or _fullest_share(zero, averages)))
         + held(DEVICE, weights=inventory.buffer_bytes, other=inventory.other_device_bytes)
     )
-    if layout.on_cpu and not lean.returns_memory(settings):
-        # glibc then keeps about one set of the freed gradients that fit its heap.
+    if layout.on_cpu and not (lean.returns_memory(settings) or (settings.is_lean and layout.ranks == 1)):
+        # glibc keeps about one set of the freed gradients that fit its heap. A lone lean rank frees each at once.
         resident += held(HOST, temporaries=sum(width * numel for numel in numels if width * numel < _HEAP_BLOCK_LIMIT))
     passes = passes or [[*(Stretch(width * numel, 0, numel) for numel in reversed(numels)), Stretch(0, 0, 0)]]
     scratch = held(zero.optimizer_place, temporaries=max(_scratch_bytes(zero, weight) for weight in trained))
