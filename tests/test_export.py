@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from dataclasses import dataclass, replace
 
 import pytest
@@ -105,7 +106,14 @@ def test_a_config_of_diffusers_names_the_file_and_unties(saved, tmp_path, out):
 def test_wrapped_state_dicts_with_views(saved, wrapper, archive, out):
     whole = torch.arange(12.0).view(3, 4)
     state = {"whole": whole, "turned": whole.T, "row": whole[0], "column": whole[:, 1], "sparse": whole.to_sparse()}
-    export(saved({wrapper: state, "epoch": 3}, _use_new_zipfile_serialization=archive), out)
+    file = saved({wrapper: state, "epoch": 3}, _use_new_zipfile_serialization=archive)
+    try:
+        torch.load(file, weights_only=True)
+    except pickle.UnpicklingError:
+        # The newest releases of torch open only archives safely.
+        assert not archive and "from before torch 1.6 that you trust" in refusal(file, out)
+        return
+    export(file, out)
     assert_identical(exported(out), state | {"sparse": whole})
 
 

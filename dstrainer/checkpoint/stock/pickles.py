@@ -100,6 +100,11 @@ def _explain(path: Path, error: Exception) -> UserError:
             f"{path} holds an object of {needed[1]}, and opening that could run code. If you trust the file, open it "
             "with torch.load(weights_only=False), delete that entry and save it again."
         )
+    if "not in the zipfile format" in str(error):
+        return UserError(
+            f"{path} is no archive of torch.save, and torch {torch.__version__} opens nothing else safely. If it is a "
+            "file from before torch 1.6 that you trust, open it with torch.load(weights_only=False) and save it again."
+        )
     if "unable to mmap" in str(error):
         return UserError(f"Cannot map {path} into memory ({error}). Raise the limit, or copy it to a local disk.")
     return DamagedCheckpointError(f"{path} is cut short or is not a file of torch.save. Restore it from a copy.")
