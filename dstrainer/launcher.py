@@ -13,6 +13,13 @@ import psutil
 
 _NODE_LAUNCHER = "deepspeed.launcher.launch"
 _LAUNCHERS = {_NODE_LAUNCHER, "deepspeed", "deepspeed.pt", "ds", "torchrun", "torch.distributed.run", "slurmstepd"}
+_LAUNCHERS |= {"mpirun", "orterun", "prterun", "orted", "prted"}
+# The rank, size, local rank and local size of OpenMPI, MVAPICH, and MPICH or Intel MPI.
+_MPI_VARIABLES = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
 
 
 @dataclass(frozen=True)
@@ -24,11 +31,15 @@ class Placement:
 
     @classmethod
     def from_environment(cls) -> "Placement":
-        """From the variables of deepspeed, torchrun or srun; a process without any is alone."""
+        """From the variables of deepspeed, torchrun, mpirun or srun; a process without any is alone."""
         env = os.environ
         if "RANK" in env and "WORLD_SIZE" in env:
             local_size = env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1
             return cls(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)), int(local_size))
+        # Before Slurm's, since within a job mpirun starts one daemon for each node through srun.
+        for names in _MPI_VARIABLES:
+            if all(name in env for name in names):
+                return cls(*(int(env[name]) for name in names))
         # A batch script has SLURM_PROCID too, but only srun's tasks have the step's size.
         if "SLURM_STEP_NUM_TASKS" in env:
             rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])

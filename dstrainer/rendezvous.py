@@ -4,6 +4,7 @@ import ipaddress
 import os
 import secrets
 import socket
+import subprocess
 import time
 from contextlib import suppress
 from datetime import timedelta
@@ -20,6 +21,7 @@ from dstrainer.liveness import deadline
 
 # Hosts start at different times, and import at different speeds.
 _TIMEOUTS_TO_ARRIVE = 5
+_MOST_MINUTES = 20_000
 
 
 def start_process_group(
@@ -32,9 +34,7 @@ def start_process_group(
         # A lone process needs no port, so any number of them can run side by side.
         join(store=dist.HashStore(), rank=0, world_size=1)
         return
-    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
-        raise UserError(f"{placement.size} ranks were started without {' and '.join(missing)}. Export both for rank 0.")
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    address, port = _meeting_place(placement)
     if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := _interface_for_gloo(address, port)):
         os.environ["GLOO_SOCKET_IFNAME"] = interface
     seconds = _TIMEOUTS_TO_ARRIVE * peer_timeout
@@ -47,6 +47,37 @@ def start_process_group(
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             store = dist.PrefixStore(_name_this_attempt(store, placement), store)
         join(store=store, rank=placement.rank, world_size=placement.size, timeout=timeout)
+
+
+def collective_timeout() -> timedelta:
+    minutes = os.environ.get("DEEPSPEED_TIMEOUT", "30")
+    if not minutes.isdecimal() or not 0 < int(minutes) <= _MOST_MINUTES:
+        raise UserError(f"DEEPSPEED_TIMEOUT is {minutes!r}; it must be from 1 to {_MOST_MINUTES} whole minutes.")
+    return timedelta(minutes=int(minutes))
+
+
+def _meeting_place(placement: Placement) -> tuple[str, int]:
+    """mpirun and srun name none, so it is worked out, and left in the variables that torch reads."""
+    env = os.environ
+    if "MASTER_ADDR" not in env:
+        env["MASTER_ADDR"] = _address_of_rank_0(placement)
+    # Two jobs of Slurm may share a node.
+    env.setdefault("MASTER_PORT", str(20000 + int(env["SLURM_JOB_ID"]) % 10000 if "SLURM_JOB_ID" in env else 29500))
+    return env["MASTER_ADDR"], int(env["MASTER_PORT"])
+
+
+def _address_of_rank_0(placement: Placement) -> str:
+    if placement.local_size == placement.size:
+        return "127.0.0.1"
+    if nodes := os.environ.get("SLURM_STEP_NODELIST"):
+        is_from_srun = os.environ.get("SLURM_STEP_NUM_TASKS") == str(placement.size)
+        with suppress(OSError, subprocess.SubprocessError):
+            command = ["scontrol", "show", "hostnames", nodes if is_from_srun else os.environ["SLURM_JOB_NODELIST"]]
+            return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.split()[0]
+    raise UserError(
+        f"{placement.size} ranks on several hosts were started without MASTER_ADDR. Set it to rank 0's host: with "
+        "mpirun's -x MASTER_ADDR=HOST, in .deepspeed_env, or in each host's environment."
+    )
 
 
 def _open_store(placement: Placement, port: int, timeout: timedelta) -> Any:

@@ -29,6 +29,11 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def store(self) -> Any:
+        """This group's part of the rendezvous store, which can be used beside a collective."""
+        return dist.distributed_c10d._get_process_group_store(self.group)
+
     def all_gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.group)
@@ -53,7 +58,7 @@ class World:
         """Through the store, so that it is safe while other ranks wait in a collective. All get the same answer."""
         self._meetings += 1
         arrived, verdict = f"arrived-{self._meetings}", f"verdict-{self._meetings}"
-        store: Any = dist.distributed_c10d._get_process_group_store(self.group)
+        store = self.store
         store.add(arrived, 1)
         all_came = await_count(store, arrived, self.size, seconds)
         return bool(store.compare_set(verdict, "", "all" if all_came else "some") == b"all")

@@ -26,7 +26,7 @@ env | grep -E '^(PATH|LD_LIBRARY_PATH|DS_ACCELERATOR)=' >"$scratch/environment"
 on_hosts() {
     local host calls=()
     for host in "${hosts[@]}"; do
-        { declare -f job_processes ask_to_stop clear_away prepare && printf '%q ' "$@"; } |
+        { declare -f visible_devices job_processes ask_to_stop clear_away prepare && printf '%q ' "$@"; } |
             setsid ssh "${ssh_options[@]}" "$host" bash -s >"$scratch/$1-$host" &
         calls+=($!)
     done
@@ -36,7 +36,7 @@ on_hosts() {
 # Stores the ranks' program, which holds secrets, in memory. Prints the address at which ssh came in.
 prepare() {
     local address
-    mkdir -m 700 "$1" && echo "$2" >"$1/rank" || return
+    mkdir -m 700 "$1" && { visible_devices && echo "$2"; } >"$1/rank" || return
     read -r _ _ address _ <<<"$SSH_CONNECTION"
     [[ $address != 127.* && $address != *:* ]] || read -r address _ < <(hostname -I)
     echo "ready at $address"

@@ -5,11 +5,17 @@
 # DeepSpeed's options, up to the program that each rank runs.
 deepspeed=(deepspeed --log_level warning --master_port "${MASTER_PORT:-29500}" --no_python --no_local_rank)
 
+# Prints a line that brings back this shell's choice of GPUs. DeepSpeed replaces it with a hostfile's slot numbers.
+visible_devices() {
+    [[ -z ${CUDA_VISIBLE_DEVICES:-} ]] || printf 'export CUDA_VISIBLE_DEVICES=%q\n' "$CUDA_VISIBLE_DEVICES"
+}
+
 # Prints the program of one rank. Arguments: the options of `dstrainer train`.
 # It is a file because DeepSpeed takes some options for its own, and pdsh takes quotes and % apart.
 rank_program() {
     # shellcheck disable=SC2016  # each rank expands these
     printf '%s\n' 'export DSTRAINER_JOB=${0%/*}' 'echo $$ >>"$DSTRAINER_JOB/ranks"' '[[ ! -e $DSTRAINER_JOB/stop ]] || exit 75'
+    visible_devices
     printf '%q ' exec "$(command -v python)" -u -m dstrainer train "$@"
     echo
 }

@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
 # Trains under Slurm. Ten minutes before the time limit the ranks save, and the job goes back into the queue.
 # Usage, with dstrainer's environment active, and one task for each GPU:
-#   sbatch --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 --time 4:00:00 launch/slurm.sh [options of dstrainer train]
+#   sbatch --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 --cpus-per-task 12 --mem 0 --time 4:00:00 \
+#       launch/slurm.sh [options of dstrainer train]
+# The optimizer runs on each task's CPUs and in the node's memory, and Slurm gives little of either unless asked.
 #SBATCH --job-name=dstrainer
 #SBATCH --signal=B:USR1@600
 #SBATCH --requeue

@@ -8,8 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 import launching
+from cases import RunLog, train_here
 
 SSHD = "/usr/sbin/sshd"
 _OWN = ["--net", "--mount", "--uts", "--pid"]
@@ -31,6 +33,11 @@ def wait_until(condition, *processes, seconds=300):
             assert process.poll() is None, launching.finish(process).stdout
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def losses_of_one_process(options, folder):
+    train_here(options | {"output_dir": folder})
+    return pytest.approx(RunLog(folder).column("loss"), abs=1e-4)
 
 
 def _call(*command):

@@ -10,9 +10,9 @@ from contextlib import closing
 import pytest
 
 import launching
-from cases import RunLog, train_here, words
+from cases import RunLog, words
 from dstrainer.checkpoint.locate import open_source
-from hosts import Cluster, pid_of, wait_until, why_not
+from hosts import Cluster, losses_of_one_process, pid_of, wait_until, why_not
 from probes import probe
 from toy_task import TOY
 
@@ -26,8 +26,7 @@ HELD = RUN | {"checkpoint.every": 1, "peer_timeout": 8, "callbacks": [probe("Hel
 
 @pytest.fixture(scope="module")
 def losses(tmp_path_factory):
-    train_here(RUN | {"output_dir": (folder := tmp_path_factory.mktemp("one-process"))})
-    return pytest.approx(RunLog(folder).column("loss"), abs=1e-4)
+    return losses_of_one_process(RUN, tmp_path_factory.mktemp("one-process"))
 
 
 @pytest.fixture

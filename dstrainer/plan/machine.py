@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_LIMIT_FILES = {"cgroup": "memory.limit_in_bytes", "cgroup2": "memory.max"}
+from dstrainer.cgroups import enclosing_groups
+
+_LIMIT_FILES = {1: "memory.limit_in_bytes", 2: "memory.max"}
 
 
 def resident_bytes() -> int:
@@ -26,21 +28,8 @@ def _kilobytes(file: Path, name: str) -> int:
 
 
 def _cgroup_limits(proc: Path) -> Iterator[tuple[int, Path]]:
-    """Of this process's group and of each one above it: Slurm limits the job, and runs a step in a group below it."""
-    groups = {}
-    for line in (proc / "self/cgroup").read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            groups["cgroup" if controllers else "cgroup2"] = Path(group)
-    for line in (proc / "self/mountinfo").read_text().splitlines():
-        mount, _, source = (part.split() for part in line.partition(" - "))
-        kind, (root, top) = source[0], map(Path, mount[3:5])
-        if kind not in groups or (kind == "cgroup" and "memory" not in source[-1].split(",")):
-            continue
-        # A container has only its own part of the tree mounted.
-        below = groups[kind].relative_to(root) if groups[kind].is_relative_to(root) else Path()
-        for folder in (below, *below.parents):
-            file = top / folder / _LIMIT_FILES[kind]
-            # "max" is no limit.
-            with suppress(OSError, ValueError):
-                yield int(file.read_text()), file
+    for version, folder in enclosing_groups("memory", proc):
+        file = folder / _LIMIT_FILES[version]
+        # "max" is no limit.
+        with suppress(OSError, ValueError):
+            yield int(file.read_text()), file

@@ -1,5 +1,7 @@
 """The start-up summary."""
 
+import torch
+
 from dstrainer.checkpoint.describe import aligned
 from dstrainer.checkpoint.matching import of_networks
 from dstrainer.run.state import Run
@@ -20,6 +22,7 @@ def summarize(run: Run) -> str:
         f"ZeRO-{settings.stage} on {run.world.size} {engine.device.type} rank(s), {config.precision}, "
         f"offloaded: {' and '.join(offloaded) or 'nothing'}"
     )
+    rows["CPU threads"] = f"{torch.get_num_threads()} on rank 0"
     rows["optimizer"] = engine.optimizer.description
     if settings.offloads("optimizer"):
         rows["lean offload"] = "on" if settings.is_lean else f"off: {settings.lean_obstacle}"

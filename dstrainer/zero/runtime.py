@@ -1,19 +1,22 @@
 """Join the job's process group, however the process was started, and learn about the hardware."""
 
 import os
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.constants import default_pg_timeout
 
+from dstrainer import cores
 from dstrainer.config import TrainConfig
 from dstrainer.devices import computes_in_bf16
 from dstrainer.errors import UserError
 from dstrainer.launcher import Placement
-from dstrainer.rendezvous import start_process_group
+from dstrainer.rendezvous import collective_timeout, start_process_group
+from dstrainer.world import World
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -27,12 +30,15 @@ def join_job(peer_timeout: float = TrainConfig.peer_timeout) -> None:
         # torch computes in fp16 on any CPU; DeepSpeed only admits those that do it fast.
         accelerator.is_fp16_supported = lambda: True
     placement = Placement.from_environment()
-    os.environ.setdefault("LOCAL_RANK", str(placement.local_rank))
+    os.environ["LOCAL_RANK"] = str(placement.local_rank)
     if not dist.is_initialized():
         _take_device(placement)
         backend = accelerator.communication_backend_name()
-        start_process_group(placement, backend, device(), default_pg_timeout, peer_timeout)
+        start_process_group(placement, backend, device(), collective_timeout(), peer_timeout)
+        _take_cores(placement)
     deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
+    # ZeRO reduces over a group of its own, which would get torch's default timeout.
+    deepspeed.comm.comm.cdb.new_group = partial(dist.new_group, timeout=collective_timeout())
 
 
 def _take_device(placement: Placement) -> None:
@@ -43,12 +49,29 @@ def _take_device(placement: Placement) -> None:
             "Start one rank for each GPU, and let every rank see all of the node's GPUs."
         )
     accelerator.set_device(placement.local_rank)
-    share = max(1, len(os.sched_getaffinity(0)) // placement.local_size)
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(share, torch.get_num_threads()))
-    elif os.environ["OMP_NUM_THREADS"] == "1" and dist.is_torchelastic_launched() and placement.local_size > 1:
-        # That is torchrun's default, and would leave the host optimizer one core a rank.
-        torch.set_num_threads(share)
+
+
+def _take_cores(placement: Placement) -> None:
+    with closing(World()) as world:
+        ranks = world.all_gather(cores.Allowance.of_this_process(_numa_node_of_device()))
+    stated = os.environ.get("OMP_NUM_THREADS")
+    # That is torchrun's default, and would leave the host optimizer one core a rank.
+    is_torchruns = stated == "1" and dist.is_torchelastic_launched() and placement.local_size > 1
+    if stated and not is_torchruns:
+        return
+    cpus, threads = cores.divide(ranks, placement.rank, cores.numa_nodes())
+    cores.bind(cpus)
+    # torch's own number leaves out the second thread of each core.
+    torch.set_num_threads(threads if is_torchruns else min(threads, torch.get_num_threads()))
+
+
+def _numa_node_of_device() -> int | None:
+    with suppress(AttributeError, OSError):
+        card = torch.get_device_module(device()).get_device_properties(device())
+        address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+        node = int(Path("/sys/bus/pci/devices", address, "numa_node").read_text())
+        return node if node >= 0 else None
+    return None
 
 
 def device() -> torch.device:
