@@ -30,7 +30,7 @@ def before_tokenising(monkeypatch):
 
 
 def entries(folder):
-    return sorted(file for file in (folder / ".cache" / "tokens").iterdir() if file.suffix != ".lock")
+    return sorted(file for file in (folder / ".cache" / "tokens").iterdir())
 
 
 def flipped(data, position):

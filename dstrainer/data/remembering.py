@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import xxhash
-from filelock import FileLock
 
 from dstrainer.durable import replace_shared
+from dstrainer.locks import lease
 
 
 def cache_root(chosen: Path | str | None = None) -> Path:
@@ -26,7 +26,7 @@ def one_at_a_time(place: Path) -> Iterator[None]:
     with ExitStack() as stack:
         with suppress(OSError):
             place.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(place.with_suffix(".lock")))
+            stack.enter_context(lease(place.with_suffix(".lease")))
         yield
 
 

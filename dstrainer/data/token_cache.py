@@ -22,12 +22,13 @@ from typing import BinaryIO
 
 import numpy as np
 import xxhash
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import AcquireReturnProxy, Timeout
 
 from dstrainer.data.remembering import cache_root
 from dstrainer.data.text_records import Tokens
 from dstrainer.data.token_packing import Tally
 from dstrainer.errors import UserError
+from dstrainer.locks import lease
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +113,7 @@ def cached_samples(cache_dir: Path | None, key: object, source: SampleSource) ->
         return entry
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _acquire(path.with_suffix(".lock")):
+        with _acquire(path.with_suffix(".lease")):
             if (entry := _open_if_sound(path)) is not None:
                 return entry
             if path.exists():
@@ -134,7 +135,7 @@ def _open_if_sound(path: Path) -> CacheEntry | None:
 
 
 def _acquire(path: Path) -> AcquireReturnProxy:
-    lock = FileLock(path)
+    lock = lease(path)
     try:
         return lock.acquire(timeout=5)
     except Timeout:

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from dstrainer.checkpoint.disks import Disks
 from dstrainer.checkpoint.shelf import FOLDER_NAME, Shelf
 from dstrainer.errors import UserError
+from dstrainer.liveness import FAILED, end_process
+from dstrainer.locks import folder_locked
 from dstrainer.world import World
 
 
@@ -52,12 +55,14 @@ class RunFolder:
             yield disks
 
     def _lock(self, place: Path, stack: ExitStack) -> None:
+        taken = f"error: this job has lost its lock on {self.path}, probably to another job, and ends without saving."
         try:
             place.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(place / ".lock", timeout=0))
+            stack.enter_context(folder_locked(place, partial(end_process, FAILED, taken)))
         except Timeout:
             raise UserError(
-                f"Another job is running in {self.path}. Wait for it to end, or choose another --output_dir."
+                f"Another job is running in {self.path}. Wait for it to end, or choose another --output_dir. If you "
+                f"are sure that none is, remove {place / '.lock'}."
             ) from None
         except OSError as error:
             raise UserError(f"--output_dir {self.path} cannot be written to: {error.strerror}.") from None
