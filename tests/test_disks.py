@@ -113,9 +113,32 @@ def test_a_bucket_serves_resume_export_and_inspect(bucket, unbroken, tmp_path, c
     assert f"{bucket}s holds no whole checkpoint" in capsys.readouterr().err
 
 
+def test_a_failed_part_is_sent_again_and_not_the_whole_file(bucket, tmp_path, monkeypatch):
+    from moto.s3.responses import S3Response
+
+    parts, respond = [], S3Response._key_response_put
+
+    def fail_once(self, query, key_name):
+        if "partNumber" in query:
+            parts.append(query["partNumber"][0])
+            if parts == ["1", "2"]:
+                return 503, {}, "<Error><Code>SlowDown</Code></Error>"
+        return respond(self, query, key_name)
+
+    monkeypatch.setattr(S3Response, "_key_response_put", fail_once)
+    with (tmp_path / "shard").open("wb") as file:
+        file.truncate(size := 110 << 20)
+    copy = mirror.Mirror(mirror.as_place(bucket))
+    copy._files.max_concurrency = 1
+    copy.put(tmp_path / "shard", 1, "shard")
+    assert parts == ["1", "2", "2", "3"]
+    assert copy.sizes(1) == {"shard": size}
+
+
 def test_a_dead_mirror_stops_nothing_and_is_caught_up_later(bucket, tmp_path, monkeypatch):
     options = RUN | {"checkpoint.mirror": bucket, "checkpoint.every": 0, "output_dir": tmp_path}
     with monkeypatch.context() as dead:
+        dead.setenv("AWS_MAX_ATTEMPTS", "1")
         dead.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{launching.free_port()}")
         assert train_here(options) == "finished"
     assert "Step 6 is not in the mirror" in RunLog(tmp_path).text

@@ -25,7 +25,8 @@ T = TypeVar("T")
 # Seconds before each further try.
 RETRY_AFTER = (1.0, 4.0)
 _PATIENCE_FOR_LISTING = 120.0
-_S3_OPTIONS = {"config_kwargs": {"connect_timeout": 15, "read_timeout": 60, "retries": {"max_attempts": 0}}}
+# botocore repeats a failed request, which may be one part of a large file. Our own tries start the file again.
+_S3_OPTIONS = {"config_kwargs": {"connect_timeout": 15, "read_timeout": 60, "retries": {"mode": "standard"}}}
 
 
 def is_url(place: object) -> bool:
