@@ -2,12 +2,9 @@
 
 import copy
 import random
-import signal
 from collections.abc import Generator, Iterable, Iterator, MutableMapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
-from multiprocessing import resource_tracker
 from typing import Any
 
 import numpy as np
@@ -18,9 +15,9 @@ from dstrainer.data.buckets import BucketedOrder
 from dstrainer.data.order import MicroBatch, shuffled_index
 from dstrainer.errors import UnreadableSample, UserError
 from dstrainer.seeding import derive_seed, seed_host
+from dstrainer.signals import stop_signals_blocked
 from dstrainer.task import Samples, Task
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _REPLACEMENTS = 8
 
 
@@ -140,21 +137,9 @@ def _start_workers(maker: BatchMaker, plans: Iterable[MicroBatch], workers: int)
         multiprocessing_context="spawn",
         generator=torch.Generator(),
     )
-    with _stop_signals_blocked():
+    with stop_signals_blocked():
         return iter(loader)
 
 
 def _unchanged(batch: Any) -> Any:
     return batch
-
-
-@contextmanager
-def _stop_signals_blocked() -> Iterator[None]:
-    """Processes started here inherit the mask, so a signal to the whole job leaves them to feed its last step."""
-    # Starting the tracker unblocks TERM and INT, so it must come first.
-    resource_tracker.ensure_running()
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)

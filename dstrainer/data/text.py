@@ -62,6 +62,7 @@ def load_text(
     pack: bool,
     vocab_size: int,
     cache_dir: Path | None = None,
+    encoding: str | None = None,
 ) -> TextDataset:
     """The samples of a file or folder, tokenised on first use. `option` is the flag that messages name."""
     if seq_len < 2:
@@ -71,7 +72,7 @@ def load_text(
     tokenizer = load_tokenizer()
 
     def samples(tally: Tally) -> Iterator[Tokens]:
-        records = (record for file in files for record in read_records(file, pack=pack))
+        records = (record for file in files for record in read_records(file, pack=pack, encoding=encoding))
         stream = _with_progress(tokenize(records, tokenizer, vocab_size), f"Tokenising {path.name}")
         yield from (packed_samples if pack else one_sample_a_row)(stream, seq_len, tally)
         # Otherwise the new content's tokens would be stored under the old content's key.
@@ -80,6 +81,8 @@ def load_text(
                 raise UserError(f"{option}: {file} changed while it was read. Run again once it is complete.")
 
     key = [digests, list(map(is_plain_text, files)), tokenizer_digest(tokenizer), seq_len, pack, vocab_size]
+    if encoding:
+        key.append(encoding)
     entry = cached_samples(cache_dir, key, samples)
     if len(entry) == 0:
         raise UserError(f"{option}: {path} gives no samples. {_why_empty(entry.tally, seq_len)}")

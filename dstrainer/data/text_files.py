@@ -8,8 +8,9 @@ from pathlib import Path
 
 import xxhash
 
+from dstrainer.data.run_outputs import without_run_outputs
 from dstrainer.errors import UserError
-from dstrainer.textfile import detect_encoding, open_text
+from dstrainer.textfile import open_text
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,8 @@ def _is_data_file(path: Path) -> bool:
 def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
     if folder.resolve() in ancestors:
         return
-    for entry in sorted(folder.iterdir()):
+    names = without_run_outputs(folder, [entry.name for entry in folder.iterdir()])
+    for entry in sorted(folder / name for name in names):
         if entry.name.startswith("."):
             continue
         if entry.is_dir():
@@ -90,16 +92,17 @@ def _unreadable(path: Path, error: OSError) -> UserError:
     return UserError(f"Cannot read {path}: {error.strerror}. Check the file and its permissions.")
 
 
-def _line_parts(path: Path, limit: int) -> Iterator[tuple[int, str]]:
+def _line_parts(path: Path, encoding: str | None, limit: int) -> Iterator[tuple[int, str]]:
     """Each line with its number. A line of more than `limit` characters comes in several parts."""
     number, starts_line = 1, True
     try:
-        with open_text(path, errors=_MARK_BAD_BYTES) as file:
+        with open_text(path, encoding, errors=_MARK_BAD_BYTES) as file:
             while part := file.readline(limit):
                 if bad := _NOT_TEXT.search(part):
-                    encoding = detect_encoding(path).removesuffix("-sig").upper()
-                    what = "a zero byte" if bad[0] == "\0" else f"bytes that are not valid {encoding}"
-                    raise line_error(path, number, f"it has {what}. Save the file as UTF-8 text.")
+                    taken = file.encoding.removesuffix("-sig").upper()
+                    what = "a zero byte" if bad[0] == "\0" else f"bytes that are not valid {taken}"
+                    remedy = "Save the file as UTF-8 text, or state its encoding with --task.encoding."
+                    raise line_error(path, number, f"it has {what}. {remedy}")
                 # Files joined with cat keep their byte order marks.
                 yield number, part.lstrip("\ufeff") if starts_line else part
                 starts_line = part.endswith("\n")
@@ -108,10 +111,10 @@ def _line_parts(path: Path, limit: int) -> Iterator[tuple[int, str]]:
         raise _unreadable(path, error) from None
 
 
-def read_lines(path: Path, remedy_if_long: str) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, encoding: str | None, remedy_if_long: str) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers and without white space at their ends."""
     previous = 0
-    for number, line in _line_parts(path, MAX_LINE_CHARS + 1):
+    for number, line in _line_parts(path, encoding, MAX_LINE_CHARS + 1):
         if number == previous or len(line.removesuffix("\n")) > MAX_LINE_CHARS:
             raise line_error(path, number, f"it is longer than {MAX_LINE_CHARS:,} characters. {remedy_if_long}")
         previous = number
@@ -119,11 +122,11 @@ def read_lines(path: Path, remedy_if_long: str) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def read_document(path: Path) -> Iterator[tuple[int, str]]:
+def read_document(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
     """The text in short parts, each with its line number, without blank lines before it or white space after it."""
     held: list[str] = []
     held_chars, started = 0, False
-    for number, part in _line_parts(path, _BLOCK_CHARS):
+    for number, part in _line_parts(path, encoding, _BLOCK_CHARS):
         if text := part.rstrip():
             space = "".join(held)
             yield number, (space if started else space.rpartition("\n")[2]) + text

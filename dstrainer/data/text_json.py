@@ -29,8 +29,8 @@ def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeated_keys, strict=False)
 
 
-def read_json_values(path: Path) -> Iterator[tuple[int, Any]]:
-    lines = read_lines(path, f"Split the row. {_CONVERT_ARRAY}")
+def read_json_values(path: Path, encoding: str | None = None) -> Iterator[tuple[int, Any]]:
+    lines = read_lines(path, encoding, f"Split the row. {_CONVERT_ARRAY}")
     for first in lines:
         read = _read_array if _ARRAY_OF_ROWS.match(first[1]) else _read_lines
         yield from read(path, itertools.chain([first], lines))

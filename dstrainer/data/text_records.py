@@ -73,17 +73,17 @@ def is_plain_text(path: Path) -> bool:
     return path.suffix.lower() == ".txt"
 
 
-def read_records(path: Path, *, pack: bool) -> Iterator[Record]:
+def read_records(path: Path, *, pack: bool, encoding: str | None = None) -> Iterator[Record]:
     if not is_plain_text(path):
-        for line, row in read_json_values(path):
+        for line, row in read_json_values(path, encoding):
             try:
                 yield from _parse_row(path, line, row)
             except RowError as error:
                 raise line_error(path, line, error) from None
     elif pack:
-        yield from _passages(path, read_document(path))
+        yield from _passages(path, read_document(path, encoding))
     else:
-        for numbered_line in read_lines(path, "Split it, or turn packing on."):
+        for numbered_line in read_lines(path, encoding, "Split it, or turn packing on."):
             yield from _passages(path, [numbered_line])
 
 

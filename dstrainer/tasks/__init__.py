@@ -28,5 +28,5 @@ def __getattr__(name: str) -> Any:
 def require_video_extra(what: str) -> None:
     from importlib.util import find_spec
 
-    if not all(map(find_spec, ("av", "diffusers", "ftfy", "PIL"))):
-        raise UserError(f"{what} needs the `video` extra: pip install av diffusers ftfy pillow")
+    if not all(map(find_spec, ("av", "bs4", "diffusers", "ftfy", "PIL"))):
+        raise UserError(f"{what} needs the `video` extra: pip install av beautifulsoup4 diffusers ftfy pillow")

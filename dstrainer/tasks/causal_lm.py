@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dstrainer.errors import UserError
 from dstrainer.task import BuildContext, Loss, Task
+from dstrainer.textfile import check_encoding
 
 # jsonargparse would run these imports for --help if the constructor's annotations were postponed.
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class CausalLM(Task):
         revision: str | None = None,
         trust_remote_code: bool = False,
         lora: Lora = Lora(),  # noqa: B008 (never changed)
+        encoding: str | None = None,
     ) -> None:
         """
         Args:
@@ -65,12 +67,15 @@ class CausalLM(Task):
             revision: The model's branch, tag or commit on the hub.
             trust_remote_code: Run the modelling code that comes with the model.
             lora: LoRA.
+            encoding: The data files' encoding, such as gbk, if they are not Unicode.
         """
         for name, value in {"model": model, "data": data, "pack": pack, "lora": lora}.items():
             if value in (None, ""):
                 raise UserError(f"--task.{name} is empty. Give it a value.")
         if seq_len is not None and seq_len < 2:
             raise UserError(f"--task.seq_len is {seq_len}; it must be at least 2.")
+        check_encoding(encoding)
+        self._encoding = encoding
         self._model, self._revision, self._trust_remote_code = model, revision, trust_remote_code
         self._data_path, self._val_data_path = data, val_data
         self._seq_len, self._pack, self._lora = seq_len, pack, lora
@@ -105,6 +110,7 @@ class CausalLM(Task):
             seq_len=self._seq_len or (limit if 0 < limit < _DEFAULT_SEQ_LEN else _DEFAULT_SEQ_LEN),
             pack=self._pack,
             vocab_size=config.vocab_size,
+            encoding=self._encoding,
         )
 
     def train_data(self) -> "TextDataset":

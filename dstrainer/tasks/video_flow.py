@@ -93,7 +93,7 @@ class VideoFlow(WanTask):
         if self.conditioning != "control":
             return super().read_part(data_set, path)
         names = [self.control_column.lower()] if self.control_column else ["control", "depth"]
-        rows = read_rows(path, partners=names)
+        rows = read_rows(path, partners=names, encoding=self.encoding)
         if not (column := next((name for name in names if any(name in row.files for row in rows)), None)):
             raise UserError(f"{path} has no column {' or '.join(names)} of control videos. See --task.control_column.")
         return [Part(path, rows, data_set.weight, ("video", column))]
@@ -106,14 +106,14 @@ class VideoFlow(WanTask):
             shown = (torch.arange(len(cut.positions)) < frames)[:, None, None]
             sample["condition"] = self.latents_of(cut, shown=shown, how=frames)
         if self._takes_image:
-            sample["image"] = self.encoding.later("image", cut.key(), lambda: cut.pixels()[:, 0])
+            sample["image"] = self.latent_encoding.later("image", cut.key(), lambda: cut.pixels()[:, 0])
         return sample
 
     def largest_batch(self, size: int) -> Batch:
         sample = {"seed": 0, "latents": self.zero_latents(), "prompt": self.zero_prompt()}
         if self._masked_frames or self.conditioning == "control":
             sample["condition"] = self.zero_latents()
-        if isinstance(image := self.encoding.encoders.get("image"), ImageEncoder):
+        if isinstance(image := self.latent_encoding.encoders.get("image"), ImageEncoder):
             sample["image"] = torch.zeros(image.feature_shape)
         return self.collate([sample] * size)
 

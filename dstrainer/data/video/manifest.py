@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dstrainer.data.run_outputs import without_run_outputs
 from dstrainer.data.text_json import read_json_values
-from dstrainer.data.video.tables import column_name, read_table, read_text
+from dstrainer.data.video.captions import TextReader
+from dstrainer.data.video.tables import column_name, read_table
 from dstrainer.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -32,16 +34,22 @@ class Row:
     files: Mapping[str, str]
 
 
-def read_rows(path: Path, *, partners: Sequence[str] = (), captions: bool = True) -> list[Row]:
+def read_rows(
+    path: Path, *, partners: Sequence[str] = (), captions: bool = True, encoding: str | None = None
+) -> list[Row]:
     """`partners` are further columns of files, which are read where the manifest has them."""
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a manifest, or a folder of clips.")
+    texts = TextReader(encoding)
     if path.is_dir():
-        rows = [Row(str(file.relative_to(path)), _caption_beside(file), {"video": str(file)}) for file in _media(path)]
+        rows = [
+            Row(str(file.relative_to(path)), _caption_beside(file, texts), {"video": str(file)})
+            for file in _media(path)
+        ]
     elif path.suffix.lower() in _MEDIA_SUFFIXES:
-        rows = [Row(path.name, _caption_beside(path), {"video": str(path)})]
+        rows = [Row(path.name, _caption_beside(path, texts), {"video": str(path)})]
     else:
-        rows = [_row(path, line, cells, partners) for line, cells in _records(path)]
+        rows = [_row(path, line, cells, partners, texts) for line, cells in _records(path, texts)]
     if not rows:
         raise UserError(f"{path} holds no clips. Give a manifest with rows, or a folder with videos or images.")
     if captions and (silent := [row.name for row in rows if not row.prompt]):
@@ -52,20 +60,21 @@ def read_rows(path: Path, *, partners: Sequence[str] = (), captions: bool = True
     return rows
 
 
-def read_lines(path: Path) -> list[str]:
-    if not (lines := [line.strip() for line in read_text(path).split("\n") if line.strip()]):
+def read_lines(path: Path, encoding: str | None = None) -> list[str]:
+    if not (lines := [line.strip() for line in TextReader(encoding).read(path).split("\n") if line.strip()]):
         raise UserError(f"{path} is empty. Give one entry a line.")
     return lines
 
 
-def read_speaker_folders(path: Path) -> list[Row]:
+def read_speaker_folders(path: Path, encoding: str | None = None) -> list[Row]:
     """Folders with sub_clip.mp4, audio.wav and prompt.txt: those that a file lists, or those within a folder."""
     names = sorted(str(file.parent.relative_to(path)) for file in path.rglob("sub_clip.mp4")) if path.is_dir() else None
+    texts = TextReader(encoding)
     rows = []
-    for name in names or read_lines(path):
+    for name in names or read_lines(path, encoding):
         folder = Path(_located(path if names else path.parent, name))
         files = {"video": str(folder / "sub_clip.mp4"), "audio": str(folder / "audio.wav")}
-        rows.append(Row(name.replace("\\", "/"), _caption_beside(folder / "prompt"), files))
+        rows.append(Row(name.replace("\\", "/"), _caption_beside(folder / "prompt", texts), files))
     return rows
 
 
@@ -74,8 +83,9 @@ def _media(folder: Path) -> list[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True):
         is_new = (real := Path(parent).resolve()) not in visited
         visited.add(real)
-        folders[:] = sorted(name for name in folders if is_new and not name.startswith((".", "__MACOSX")))
-        found += [Path(parent, name) for name in names if is_new and not name.startswith(".")]
+        kept = set(without_run_outputs(Path(parent), [*folders, *names])) if is_new else set()
+        folders[:] = sorted(name for name in folders if name in kept and not name.startswith((".", "__MACOSX")))
+        found += [Path(parent, name) for name in names if name in kept and not name.startswith(".")]
     if others := sorted({file.suffix.lower() for file in found} - _MEDIA_SUFFIXES - _NOTE_SUFFIXES):
         logger.warning(
             "%s: files that end in %s are not read. A manifest can name any video.", folder, ", ".join(others)
@@ -83,20 +93,20 @@ def _media(folder: Path) -> list[Path]:
     return sorted(file for file in found if file.suffix.lower() in _MEDIA_SUFFIXES)
 
 
-def _caption_beside(file: Path) -> str:
+def _caption_beside(file: Path, texts: TextReader) -> str:
     beside = (file.with_suffix(".txt"), file.with_suffix(".TXT"), file.with_name(f"{file.name}.txt"))
-    return next((_tidy(read_text(each)) for each in beside if each.is_file()), "")
+    return next((_tidy(texts.read(each)) for each in beside if each.is_file()), "")
 
 
 def _tidy(caption: str) -> str:
     return unicodedata.normalize("NFC", " ".join(caption.split()))
 
 
-def _records(path: Path) -> Iterator[tuple[int, Mapping[str, Any]]]:
+def _records(path: Path, texts: TextReader) -> Iterator[tuple[int, Mapping[str, Any]]]:
     if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
-        yield from read_table(path, _FILE_COLUMNS, _PROMPT_COLUMNS, _MEDIA_SUFFIXES)
+        yield from read_table(path, texts.read(path), _FILE_COLUMNS, _PROMPT_COLUMNS, _MEDIA_SUFFIXES)
         return
-    for line, value in read_json_values(path):
+    for line, value in read_json_values(path, texts.stated_encoding_of(path)):
         if not isinstance(value, dict):
             raise UserError(
                 f'{path}, line {line}: a row must be an object, such as {{"video": "a.mp4", "prompt": "..."}}.'
@@ -104,7 +114,7 @@ def _records(path: Path) -> Iterator[tuple[int, Mapping[str, Any]]]:
         yield line, {column_name(key): cell for key, cell in value.items()}
 
 
-def _row(path: Path, line: int, cells: Mapping[str, Any], partners: Sequence[str]) -> Row:
+def _row(path: Path, line: int, cells: Mapping[str, Any], partners: Sequence[str], texts: TextReader) -> Row:
     def text(*columns: str) -> str:
         for column in columns:
             if not isinstance(value := cells.get(column) or "", str):
@@ -120,7 +130,7 @@ def _row(path: Path, line: int, cells: Mapping[str, Any], partners: Sequence[str
     named = {"video": name} | {column: text(column) for column in partners}
     files = {column: _located(path.parent, each) for column, each in named.items() if each}
     has_captions = any(column in cells for column in _PROMPT_COLUMNS)
-    prompt = _tidy(text(*_PROMPT_COLUMNS)) if has_captions else _caption_beside(Path(files["video"]))
+    prompt = _tidy(text(*_PROMPT_COLUMNS)) if has_captions else _caption_beside(Path(files["video"]), texts)
     return Row(unicodedata.normalize("NFC", name.replace("\\", "/")), prompt, files)
 
 

@@ -8,25 +8,8 @@ from itertools import islice
 from pathlib import Path
 
 from dstrainer.errors import UserError
-from dstrainer.textfile import detect_encoding
 
-MAX_BYTES = 1 << 30
 _LINES_BEFORE_THE_HEADER = 20
-
-
-def read_text(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UserError(f"{path} is larger than {MAX_BYTES >> 30} GiB. Split it into several data sets.")
-        try:
-            return path.read_text(detect_encoding(path))
-        except UnicodeDecodeError:
-            # What Excel and Notepad write in western Europe and the Americas.
-            return path.read_text("cp1252")
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeError:
-        raise UserError(f"{path} is not text. Save it as CSV in UTF-8.") from None
 
 
 def column_name(text: str) -> str:
@@ -34,13 +17,12 @@ def column_name(text: str) -> str:
 
 
 def read_table(
-    path: Path, one_of: Collection[str], others: Collection[str], suffixes: Collection[str]
+    path: Path, text: str, one_of: Collection[str], others: Collection[str], suffixes: Collection[str]
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line and its cells by column. The header has one of some names, and perhaps others.
 
     A cell with a file's suffix after a line break has swallowed the next row.
     """
-    text = read_text(path)
     skipped, delimiter, names = _find_header(path, text, one_of, others)
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise UserError(f"{path}, line {skipped}: the column {twice[0]} stands twice. Keep one.")

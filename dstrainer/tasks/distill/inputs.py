@@ -59,9 +59,10 @@ class DistillInputs(WanTask):
 
     def read_part(self, data_set: DataSet, path: Path) -> Sequence[Part]:
         if self.lip_sync.enabled:
-            return [Part(path, read_speaker_folders(path), data_set.weight)]
+            return [Part(path, read_speaker_folders(path, self.encoding), data_set.weight)]
         if path.suffix.lower() == ".txt":
-            return [Part(path, [Row(line, line, {}) for line in read_lines(path)], data_set.weight, columns=())]
+            rows = [Row(line, line, {}) for line in read_lines(path, self.encoding)]
+            return [Part(path, rows, data_set.weight, columns=())]
         return super().read_part(data_set, path)
 
     def join(self, parts: Sequence[Part], cutter: Cutter, *, training: bool) -> Any:
@@ -88,7 +89,7 @@ class DistillInputs(WanTask):
         return sample | {
             "masked": self.latents_of(cut, shown=~speech.mouth_mask(box, *cut.box[2:]), how=box),
             "reference": self.latents_of(speech.reference_of(cut)),
-            "audio": self.encoding.later("audio", key, lambda: (speech.sound_of(cut), frames, stride)),
+            "audio": self.latent_encoding.later("audio", key, lambda: (speech.sound_of(cut), frames, stride)),
         }
 
     def largest_batch(self, size: int) -> Batch:

@@ -22,8 +22,8 @@ _LARGEST_ZOOM = 2
 
 
 class _Files:
-    def __init__(self, path: Path) -> None:
-        self._rows = read_rows(path, captions=False)
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._rows = read_rows(path, captions=False, encoding=encoding)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -35,9 +35,9 @@ class _Files:
         return Media(self._rows[number].files["video"])
 
 
-def open_videos(name: str, option: str) -> Shards | _Files:
+def open_videos(name: str, option: str, encoding: str | None = None) -> Shards | _Files:
     shards = find_shards(name, option)
-    return Shards(shards, option) if shards else _Files(Path(name).expanduser().absolute())
+    return Shards(shards, option) if shards else _Files(Path(name).expanduser().absolute(), encoding)
 
 
 def frames_at(

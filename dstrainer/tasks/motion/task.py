@@ -108,9 +108,8 @@ class Motion(VideoTask):
         def samples(name: str, option: str, *augmentations: Augmentation) -> MotionSamples:
             require(name, option, name, "tar shards or a manifest")
             shape = self.num_frames, self.fps, (self.height, self.width)
-            return MotionSamples(
-                open_videos(name, f"--{option}"), self.max_samples, *shape, self.distance, *augmentations
-            )
+            videos = open_videos(name, f"--{option}", self.encoding)
+            return MotionSamples(videos, self.max_samples, *shape, self.distance, *augmentations)
 
         held_out = samples(self.held_out, "task.val_data", Augmentation(), Augmentation()) if self.held_out else None
         return samples(self.data, "task.data", self.clip_augmentation, self.pair_augmentation), held_out

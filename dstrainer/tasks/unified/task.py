@@ -73,7 +73,7 @@ class UnifiedVideoFlow(WanTask):
         return {"transformer": self.adapted(model, context, model.auxiliary_input, model.auxiliary_head)}
 
     def read_part(self, data_set: DataSet, path: Path) -> Sequence[Part]:
-        rows = read_rows(path, partners=MODALITIES)
+        rows = read_rows(path, partners=MODALITIES, encoding=self.encoding)
         if not (modalities := [name for name in MODALITIES if any(name in row.files for row in rows)]):
             raise UserError(f"{path} has no column of auxiliary videos. Name one {', '.join(MODALITIES)}.")
         if len(modalities) == 1:

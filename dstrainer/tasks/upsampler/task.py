@@ -115,7 +115,7 @@ class LatentUpsampler(LatentTask):
         return ["ResBlock"]
 
     def read_part(self, data_set: DataSet, path: Path) -> Sequence[Part]:
-        return [Part(path, read_rows(path, captions=False), data_set.weight)]
+        return [Part(path, read_rows(path, captions=False, encoding=self.encoding), data_set.weight)]
 
     def join(self, parts: Sequence[Part], cutter: Cutter, *, training: bool) -> Any:
         return ClipSet(parts, cutter, self.sample_of, [1.0, *self.resolutions] if training else [1.0])
@@ -124,7 +124,7 @@ class LatentUpsampler(LatentTask):
         key = cut.key(), self.scale, self.degradations and (*self.degradations, cut.seed)
         sample = {
             "large": self.latents_of(cut),
-            "small": self.encoding.later("vae", key, lambda: (self._small(cut), None)),
+            "small": self.latent_encoding.later("vae", key, lambda: (self._small(cut), None)),
         }
         return sample | ({"pixels": cut.pixels()} if self.pixel_weight else {})
 

@@ -93,7 +93,7 @@ class LatentTask(VideoTask):
         return {"vae": self.autoencoder}
 
     @cached_property
-    def encoding(self) -> Encoding:
+    def latent_encoding(self) -> Encoding:
         cache = LatentCache(Path(self.cache).expanduser().absolute()) if self.cache else None
         return Encoding(self.make_encoders(), cache)
 
@@ -111,7 +111,7 @@ class LatentTask(VideoTask):
         return torch.zeros(self.autoencoder.latent_shape(*self.cutter.shape))
 
     def read_part(self, data_set: DataSet, path: Path) -> Sequence[Part]:
-        return [Part(path, read_rows(path), data_set.weight)]
+        return [Part(path, read_rows(path, encoding=self.encoding), data_set.weight)]
 
     def join(self, parts: Sequence[Part], cutter: Cutter, *, training: bool) -> Any:
         return ClipSet(parts, cutter, self.sample_of)
@@ -126,7 +126,7 @@ class LatentTask(VideoTask):
         still = replace(self.cutter, options=replace(self.clips, random_start=False, random_crop=False, variants=1))
         training = self.join(self._parts(self.data, "data"), self.cutter, training=True)
         held_out = self.held_out and self.join(self._parts(self.held_out, "val_data"), still, training=False)
-        for encoder in self.encoding.encoders.values() if self.cache else ():
+        for encoder in self.latent_encoding.encoders.values() if self.cache else ():
             encoder.digest  # noqa: B018 (found once here, and not in each worker)
         return training, held_out or None
 
@@ -140,11 +140,11 @@ class LatentTask(VideoTask):
 
     def latents_of(self, cut: Cut, column: str = "video", *, shown: Tensor | None = None, how: object = None) -> Any:
         """`shown` is a mask of the pixels to keep, and `how` all that it depends on."""
-        return self.encoding.later("vae", (cut.key(column), how), lambda: (cut.pixels(column), shown))
+        return self.latent_encoding.later("vae", (cut.key(column), how), lambda: (cut.pixels(column), shown))
 
     def encoded(self, batch: Batch) -> dict[str, Tensor]:
         return {
-            name: self.stacked(name, self.encoding.now(items, self.device))
+            name: self.stacked(name, self.latent_encoding.now(items, self.device))
             for name, items in batch.items()
             if isinstance(items[0], Tensor | Pending)
         }
@@ -176,8 +176,8 @@ class LatentTask(VideoTask):
 
     def other_device_bytes(self, context: BuildContext) -> int:
         """A cache that has entries is taken to be full."""
-        encoders = list(self.encoding.encoders.values())
-        if self.encoding.cache and any(self.encoding.cache.folder.glob("*/*.safetensors")):
+        encoders = list(self.latent_encoding.encoders.values())
+        if self.latent_encoding.cache and any(self.latent_encoding.cache.folder.glob("*/*.safetensors")):
             encoders = [self.autoencoder] * bool(self.samples.count or self.samples.prompts)
         sizes = [encoder.device_bytes() for encoder in encoders]
         return max(sizes, default=0) if self.offload_encoders else sum(sizes)

@@ -19,6 +19,7 @@ from dstrainer.config_checks import empty_values
 from dstrainer.errors import UserError, require
 from dstrainer.task import BuildContext, Loss, Step, Task
 from dstrainer.tasks.video.showing import Preview, SampleVideos
+from dstrainer.textfile import check_encoding
 
 Networks = Mapping[str, nn.Module]
 # For each name, one value a sample.
@@ -86,6 +87,7 @@ class VideoTask(Task):
         width: Its width in pixels.
         samples: Sample videos.
         preview: Write the samples of the first so many steps to samples/preview/, as the task sees them.
+        encoding: The encoding of manifests and captions that are not Unicode, such as gbk; cp1252 with a warning.
     """
 
     num_frames: int
@@ -93,6 +95,7 @@ class VideoTask(Task):
     width: int
     samples: Sampling = field(default_factory=Sampling)
     preview: int = 0
+    encoding: str | None = None
 
     def __init_subclass__(cls) -> None:
         # --task.help shows only what the class's own docstring describes.
@@ -103,6 +106,7 @@ class VideoTask(Task):
     def __post_init__(self) -> None:
         if problems := list(empty_values(self, "task.")):
             raise UserError("\n".join(problems))
+        check_encoding(self.encoding)
         self.require_positive("num_frames height width samples.steps")
         self.require_within(0, math.inf, "preview samples.count samples.every samples.guidance")
         # The option has the method's name.

@@ -68,7 +68,7 @@ class WanTask(LatentTask):
         return super().make_encoders() | {"text": text}
 
     def prompt_of(self, text: str) -> Any:
-        return self.encoding.later("text", text, lambda: text)
+        return self.latent_encoding.later("text", text, lambda: text)
 
     def zero_prompt(self) -> Tensor:
         return torch.zeros(self.text_length, self.transformer.config["text_dim"])
@@ -80,7 +80,7 @@ class WanTask(LatentTask):
         if self.device.type == "meta":
             return self.zero_prompt().expand(count, -1, -1)
         if text not in self._fixed:
-            self._fixed[text] = self.stacked("prompt", self.encoding.now([self.prompt_of(text)], self.device))
+            self._fixed[text] = self.stacked("prompt", self.latent_encoding.now([self.prompt_of(text)], self.device))
         return self._fixed[text].expand(count, -1, -1)
 
     def encode_constants(self) -> None:
