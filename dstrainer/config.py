@@ -243,7 +243,7 @@ class TrainConfig:
         max_unreadable: Stop the job when more than this share of the samples, rounded up, cannot be read.
         peer_timeout: End the job when a rank has given no sign of life for this many seconds.
         tf32: Allow TF32 in fp32 matrix products and convolutions on CUDA.
-        compile: Compile the task's loss with torch.compile.
+        compile: Compile each block of the task's networks with torch.compile.
         compile_backend: The backend for torch.compile.
         resume: `auto` continues from the newest whole checkpoint in output_dir; `never` refuses a folder that has been
             used; a path continues from that checkpoint, ours or DeepSpeed's.

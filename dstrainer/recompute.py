@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
+from dstrainer.compiling import Compiler
 from dstrainer.config import TrainConfig
 from dstrainer.errors import UserError
 from dstrainer.task import Task
@@ -32,24 +33,34 @@ def enable_recomputation(
     networks: Mapping[str, nn.Module],
     config: TrainConfig,
     stash: Callable[[torch.Tensor], Stashed] = to_host,
+    compiler: Compiler | None = None,
 ) -> list[str]:
     """Says which networks now recompute. Frozen ones do too, since a gradient may pass through them."""
     if not config.gradient_checkpointing:
         return []
     _check_classes(config.recomputed_classes, networks)
     classes = {*task.recomputed_classes(), *config.recomputed_classes}
-    recompute = _Recompute(stash if config.offload_activations else None)
+    recompute = _Recompute(stash if config.offload_activations else None, compiler and compiler(_call))
     recomputed = [name for name, network in networks.items() if _enable(network, classes, recompute)]
     if config.offload_activations and not recomputed:
         raise UserError("--offload_activations: no module is recomputed. Name their classes with --recomputed_classes.")
     return recomputed
 
 
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
 @dataclass
 class _Recompute:
     stash: Callable[[torch.Tensor], Stashed] | None
+    compiled_call: Callable[..., Any] | None
 
+    @torch.compiler.disable
     def __call__(self, function: Callable[..., Any], *arguments: Any, context_fn: Any = noop_context_fn) -> Any:
+        if self.compiled_call and isinstance(function, partial):
+            # transformers recomputes from within a block's forward, where compiling has stopped at this call.
+            function = partial(self.compiled_call, function)
         if not torch.is_grad_enabled():
             return function(*arguments)
         # Within the function checkpoint's own hooks apply, so these see only its inputs.
