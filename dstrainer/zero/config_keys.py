@@ -3,6 +3,7 @@
 import difflib
 import logging
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from typing import Any
 
 from deepspeed.compile.config import CompileConfig
@@ -104,6 +105,9 @@ _UNSUPPORTED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "torch_autocast.enabled": (bool, "use --precision"),
     "quantization": (bool, _FP32_MASTERS),
     "weight_quantization": (bool, _FP32_MASTERS),
+    "comet.enabled": (lambda on: on and not find_spec("comet_ml"), "comet_ml is not installed"),
+    "wandb.enabled": (lambda on: on and not find_spec("wandb"), "wandb is not installed"),
+    "compile.autoep_non_moe": (bool, _DATA_PARALLEL),
     "compile.deepcompile": (bool, "use --compile"),
     "managed_gradient_accumulation": (lambda managed: not managed, "dstrainer drives the accumulation"),
     "gradient_allreduce_op": (lambda op: op == "sum", "dstrainer weights the loss for a mean"),
@@ -121,6 +125,36 @@ _UNSUPPORTED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "optimizer.params.bias_correction": (lambda corrects: not corrects, "the optimizers always correct the bias"),
 }
 
+_NEED_A_GPU = ("deterministic_mode", f"{ZERO}.zero_quantized_weights", f"{ZERO}.zero_quantized_gradients")
+_LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+# DeepSpeed checks the types within most blocks, but none at the top level.
+_TOP_LEVEL_TYPES: list[tuple[str, Callable[[Any], bool], str]] = [
+    (
+        "true or false",
+        lambda value: value in (True, False),
+        "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer prescale_gradients disable_allgather dump_state "
+        "wall_clock_breakdown memory_breakdown deterministic_mode disable_python_gc managed_gradient_accumulation "
+        "use_data_before_expert_parallelism",
+    ),
+    (
+        "a number above 0",
+        lambda value: type(value) in (int, float) and value > 0,
+        "steps_per_print gradient_predivide_factor vocabulary_size sequence_parallel_size data_parallel_size",
+    ),
+    (
+        "a name",
+        lambda value: isinstance(value, str),
+        "communication_data_type seq_parallel_communication_data_type gradient_allreduce_op",
+    ),
+    (f"one of {', '.join(_LOG_LEVELS)}", lambda value: str(value).lower() in _LOG_LEVELS, "log_level"),
+    (
+        "a block in braces",
+        lambda value: isinstance(value, dict),
+        "timers flops_profiler comms_logger aio torch_autocast autotuning hybrid_engine data_efficiency pipeline "
+        "tensor_parallel expert_parallel quantization weight_quantization",
+    ),
+]
+
 
 def check_keys(config: Json, name: str) -> None:
     """Translate legacy keys and drop those without effect, in place; refuse unknown and unsupported ones."""
@@ -128,8 +162,14 @@ def check_keys(config: Json, name: str) -> None:
     for path, reason in WITHOUT_EFFECT.items():
         if remove(config, path) is not None:
             logger.warning("%s: %s has no effect and is ignored: %s.", name, path, reason)
-    if problems := [*_unknown_keys(config), *_unsupported_settings(config)]:
+    if problems := [*_unknown_keys(config), *_wrong_types(config), *_unsupported_settings(config)]:
         raise UserError(f"{name}:\n" + "\n".join(f"  {problem}" for problem in problems))
+
+
+def refuse_gpu_keys(config: Json, name: str) -> None:
+    for path in _NEED_A_GPU:
+        if lookup(config, path):
+            raise UserError(f"{name}: {path} needs DeepSpeed's CUDA code, and this run is on the CPU. Remove it.")
 
 
 def _translate_legacy_keys(config: Json, name: str) -> None:
@@ -141,6 +181,9 @@ def _translate_legacy_keys(config: Json, name: str) -> None:
 
     if isinstance(config.get(ZERO), bool):
         config[ZERO] = {"stage": int(config[ZERO])}
+    # transformers writes infinity for never, which is DeepSpeed's default.
+    if str(config.get("steps_per_print")).lower() in ("inf", "infinity"):
+        del config["steps_per_print"]
     if "bfloat16" in config:
         move("bfloat16", "bf16", config.pop("bfloat16"))
     pinned = remove(config, f"{ZERO}.cpu_offload_use_pin_memory")
@@ -163,6 +206,13 @@ def _unknown_keys(config: Json) -> Iterator[str]:
         for key in block:
             if key not in known:
                 yield f"unknown key {f'{path}.{key}'.lstrip('.')}. {_suggestion(key, known)}"
+
+
+def _wrong_types(config: Json) -> Iterator[str]:
+    for requirement, holds, keys in _TOP_LEVEL_TYPES:
+        for key in keys.split():
+            if (value := config.get(key)) not in (None, "auto") and not holds(value):
+                yield f"{key} is {value!r}; it must be {requirement}."
 
 
 def _suggestion(key: str, siblings: list[str]) -> str:

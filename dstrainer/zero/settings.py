@@ -124,6 +124,9 @@ class Settings:
         config = copy.deepcopy(config | overrides)
         # DeepSpeed would wait for the device around each micro-batch, to time a figure that our own log has.
         config.setdefault("timers", {"throughput": {"enabled": False}})
+        if self.config.precision != "fp16":
+            # DeepSpeed would round each batch to fp16 all the same.
+            config["fp16"].pop("auto_cast", None)
         zero = config[ZERO]
         # We pin what crosses the bus. DeepSpeed would pin the masters too, and each weight twice.
         if self.offloads("param"):
@@ -344,6 +347,12 @@ def _check_combination(settings: Settings) -> None:
             f"--optimizer.name came needs each weight's matrix shape, and ZeRO stage {settings.stage} flattens the "
             "weights into shards. Use --deepspeed zero0, or another optimizer."
         )
+    if settings.stage and parsed.zero_config.reduce_scatter:
+        for key, default in (("prescale_gradients", False), ("gradient_predivide_factor", 1)):
+            if getattr(parsed, key) != default:
+                raise UserError(f"{name}: {key} cannot be used with reduce_scatter. Remove it, or turn that off.")
+    if parsed.param_dtype not in (None, settings.config.precision):
+        raise UserError(f"{name}: data_types.param_dtype is not the precision, {settings.config.precision}. Remove it.")
     mixed = parsed.grad_accum_dtype not in (None, settings.config.precision)
     if mixed and (settings.stage == 0 or (settings.stage == 1 and not settings.offloads("optimizer"))):
         raise UserError(f"{name}: data_types.grad_accum_dtype needs stage 2 or 3, or stage 1 with optimizer offload.")

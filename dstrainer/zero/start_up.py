@@ -16,6 +16,7 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import nn
 
+from dstrainer.errors import UserError
 from dstrainer.world import World
 from dstrainer.zero import runtime
 from dstrainer.zero.building import in_waves
@@ -39,7 +40,7 @@ def start_engine(
         replacements += _for_sharded_weights(settings, memory)
     elif settings.stage:
         replacements += _for_sharded_optimizer(settings, world, memory)
-    with ExitStack() as stack:
+    with ExitStack() as stack, _refusals_as_messages(settings.config.deepspeed):
         for replacement in replacements:
             stack.enter_context(_replaced(*replacement))
         engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings.engine_config(world.size))
@@ -48,6 +49,17 @@ def start_engine(
     elif settings.stage:
         _finish_sharded_optimizer(engine.optimizer, settings, memory)
     return engine
+
+
+@contextmanager
+def _refusals_as_messages(file: str) -> Iterator[None]:
+    """DeepSpeed asserts that its settings go together, and its monitors log in, only as it starts."""
+    try:
+        yield
+    except Exception as error:
+        if not str(error) or not (isinstance(error, AssertionError) or type(error).__module__.startswith("wandb")):
+            raise
+        raise UserError(f"DeepSpeed cannot start with {file}: {' '.join(str(error).split())}") from error
 
 
 @contextmanager
