@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 
 MODULE_ATTRIBUTES = {
     "deepspeed.ops": ["__compatible_ops__"],
-    "deepspeed.constants": ["default_pg_timeout"],
+    "deepspeed.comm.comm": ["cdb"],
     "deepspeed.compile.config": ["CompileConfig"],
     "deepspeed.monitor.config": ["CometConfig", "CSVConfig", "TensorBoardConfig", "WandbConfig"],
     "deepspeed.runtime": ["lr_schedules"],
@@ -85,6 +85,16 @@ OPTIMIZER_ATTRIBUTES = {
         "process_gradients",
         "reduce_ipg_grads",
         "copy_grads_in_partition",
+        "bit16_groups",
+        "partition_gradients",
+        "overlap_comm",
+        "reduce_ready_partitions_and_remove_grads",
+        "reduce_independent_p_g_buckets_and_remove_grads",
+        "overlapping_partition_gradients_reduce_epilogue",
+        "get_gradient_for_reduction",
+        "use_grad_accum_attribute",
+        "_fill_param_grad_accum_attribute",
+        "setup_buckets",
     ],
     "zero3_offload": [
         *_SHARDED,
@@ -106,6 +116,12 @@ OPTIMIZER_ATTRIBUTES = {
         "invalidate_secondary_tensor",
         "persistent_parameters",
         "_constant_buffered_norm2",
+        "leaf_parameters",
+        "_leaf_module_hooks",
+        "overlapping_partition_gradients_reduce_epilogue",
+        "independent_gradient_partition_epilogue",
+        "parameter_offload.pre_sub_module_forward_function",
+        "parameter_offload.pre_sub_module_backward_function",
     ],
 }
 SHARDED_PARAMETER_ATTRIBUTES = ["ds_id", "ds_shape", "ds_numel", "ds_tensor", "partition_numel", "all_gather"]

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from dstrainer.checkpoint.source import TensorInfo, split_key
+from dstrainer.compiling import compile_blocks, make_compiler
 from dstrainer.data.loader import to_device
 from dstrainer.errors import UserError
 from dstrainer.fragments import Fragment
@@ -23,9 +24,13 @@ from dstrainer.task import Loss, Task
 from dstrainer.world import World
 from dstrainer.zero import lean, norms, runtime
 from dstrainer.zero.building import build_networks, cast_and_place, full_shape, model_size
+from dstrainer.zero.call_order import CallOrderCheck
+from dstrainer.zero.config_keys import refuse_gpu_keys
+from dstrainer.zero.leaf_modules import LeafReduction
 from dstrainer.zero.modes import in_eval_mode
 from dstrainer.zero.networks import TaskModule
 from dstrainer.zero.pinning import PinnedMemory
+from dstrainer.zero.reduction_order import OrderedReduction
 from dstrainer.zero.settings import Settings
 from dstrainer.zero.stages import STAGES, Share
 from dstrainer.zero.start_up import start_engine
@@ -66,6 +71,8 @@ class Engine:
     ) -> None:
         self._settings, self._world = settings, world
         self.device = runtime.device()
+        if self.device.type == "cpu":
+            refuse_gpu_keys(settings.deepspeed, settings.config.deepspeed)
         if lean.returns_memory(settings):
             lean.return_freed_memory()
         self.networks = build_networks(task, settings, world)
@@ -83,7 +90,10 @@ class Engine:
         for name, network in self.networks.items():
             network.train(name in self.trained_networks)
         cast_and_place(self._module, settings.dtype)
-        self.recomputed_networks = enable_recomputation(task, self.networks, settings.config)
+        compiler = make_compiler(settings.config.compile_backend) if settings.config.compile else None
+        if compiler:
+            compile_blocks(self.networks.values(), compiler)
+        self.recomputed_networks = enable_recomputation(task, self.networks, settings.config, compiler=compiler)
         size = model_size(task, self._module.networks, settings.config)
         settings.fit_to_model(size, world.size, self._free_device_bytes())
         self._relay = _Relay([parameter for parameter, _ in self._parameters.values() if parameter.requires_grad])
@@ -98,8 +108,10 @@ class Engine:
             settings.config, self.trained, shapes, owners, groups, offloaded=settings.offloads("optimizer")
         )
         self._take_over_update()
-        if settings.config.compile:
-            self._engine.compile(backend=settings.config.compile_backend)
+        self._reduction = self._take_over_reduction()
+        self._call_order: CallOrderCheck | None = None
+        if settings.stage == 3 and world.size > 1:
+            self._call_order = CallOrderCheck(self._stage.wrapper, self._module)
 
     def _free_device_bytes(self) -> int | None:
         """The least of any rank, since all must gather alike."""
@@ -174,6 +186,15 @@ class Engine:
             # A run of skipped steps is the trainer's to end, with a message.
             self._stage.loss_scaler.raise_error_at_min_scale = False
 
+    def _take_over_reduction(self) -> OrderedReduction | LeafReduction | None:
+        wrapper, stage = self._stage.wrapper, self._settings.stage
+        if stage == 3 and wrapper.leaf_parameters:
+            return LeafReduction(wrapper)
+        # Stage 0 has a fixed order, and a lone lean rank reduces nothing.
+        if stage in (1, 2) and not (self._lean and self._world.size == 1):
+            return OrderedReduction(wrapper, {each: key for key, (each, _) in self._parameters.items()}, self._world)
+        return None
+
     def _update_lean(self, masters: list[torch.Tensor], scaled_norm: float) -> None:
         self._scaled_norm = scaled_norm
         self._update_masters(masters)
@@ -236,17 +257,26 @@ class Engine:
                     parameter.requires_grad_(True)
 
     def forward(self, batch: Any) -> Loss:
-        return Loss(self._engine(to_device(batch, self.device)), self._module.last_metrics)
+        total = self._engine(to_device(batch, self.device))
+        self._end_forward()
+        return Loss(total, self._module.last_metrics)
 
     def call(self, function: Callable[[Mapping[str, nn.Module]], T]) -> T:
         results: list[T] = []
         self._engine(None, lambda networks: results.append(function(networks)))
+        self._end_forward()
         return results[0]
+
+    def _end_forward(self) -> None:
+        if self._call_order:
+            self._call_order.end_forward()
 
     def backward(self, loss: torch.Tensor) -> None:
         """Add to the gradient, which is averaged over ranks."""
         # At stage 0 DeepSpeed leaves the scaling to its caller.
         scale = self.loss_scale if self._settings.stage == 0 else 1.0
+        if self._reduction:
+            self._reduction.begin_backward(loss, is_last=self._engine.is_gradient_accumulation_boundary())
         self._engine.backward(loss * scale, scale_wrt_gas=False)
         if self._lean:
             self._lean.end_backward()
@@ -325,5 +355,7 @@ class Engine:
                 setattr(self._stage.loss_scaler, name, state[name])
 
     def close(self) -> None:
+        if self._call_order:
+            self._call_order.close()
         self._engine.destroy()
         self._pinned.release()

@@ -62,11 +62,7 @@ class LeanOffload:
         self._take_over(stage.wrapper)
 
     def end_backward(self) -> None:
-        """Take what no hook has, and free the last gradients before the next forward pass needs their room."""
-        if self._world.size == 1:
-            # A ZeRO-3 leaf module has one hook for all its parameters, which may come before a tied one's gradient.
-            for parameter in self._shares:
-                self._take_unreduced(parameter)
+        """Free the last gradients before the next forward pass needs their room."""
         self._gradients.release()
 
     def _take_over(self, wrapper: Any) -> None:
