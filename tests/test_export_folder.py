@@ -3,6 +3,7 @@
 import itertools
 import os
 import resource
+import shutil
 import signal
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def values(folder):
 
 def test_force_replaces_the_model_and_nothing_else(weights, out):
     export(weights[0], out, *SHARDS)
-    own = {"README.md": b"mine", "config.json": b"{}", "vae.safetensors.txt": b"", "pytorch_model.bin": b"old"}
+    own = {"README.md": b"mine", "config.json": b"{}", "vae.safetensors.txt": b"", "training_args.bin": b"old"}
     for name, data in (own | {"adapter_config.json": b"{}"}).items():
         (out / name).write_bytes(data)
     assert "--force" in refusal(weights[1], out)
@@ -46,6 +47,40 @@ def test_force_replaces_the_model_and_nothing_else(weights, out):
     assert {name: data for name, data in contents(out).items() if name != "model.safetensors"} == own
     export(weights[0], out, "--force", *SHARDS)
     assert values(out) == {0} and not (out / "model.safetensors").exists()
+
+
+OTHER_MODEL = (
+    "config.json generation_config.json tokenizer.json tokenizer_config.json vocab.json merges.txt chat_template.jinja "
+    "pytorch_model.bin pytorch_model-00001-of-00002.bin pytorch_model.bin.index.json model.fp16.safetensors tf_model.h5"
+)
+
+
+def write_other_model(folder):
+    folder.mkdir()
+    for name in (*OTHER_MODEL.split(), "README.md", "modeling_mine.py"):
+        (folder / name).write_text('{"model_type": "other"}')
+
+
+def test_force_leaves_nothing_of_another_model(weights, out, tmp_path):
+    write_other_model(out)
+    (tmp_path / "config.json").write_text('{"model_type": "new"}')
+    export(weights[1], out, "--force")
+    assert sorted(contents(out)) == ["README.md", "config.json", "model.safetensors", "modeling_mine.py"]
+    assert b"new" in contents(out)["config.json"]
+
+
+def test_weights_without_a_config_name_what_stays(weights, out):
+    write_other_model(out)
+    assert "Check that they fit it: chat_template.jinja, config.json" in export(weights[1], out, "--force")
+    assert {"tokenizer.json", "config.json"} <= contents(out).keys() and not list(out.glob("*.bin*"))
+
+
+def test_a_model_that_is_converted_in_its_own_folder_keeps_its_files(weights, out):
+    write_other_model(out)
+    shutil.copy(weights[1], out / "pytorch_model.bin")
+    before = contents(out).keys()
+    export(out / "pytorch_model.bin", out, "--force")
+    assert contents(out).keys() == before | {"model.safetensors"}
 
 
 def test_the_source_is_never_replaced(weights, out, tmp_path):

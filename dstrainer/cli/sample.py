@@ -2,6 +2,7 @@
 
 import json
 import logging
+from itertools import chain, count
 from pathlib import Path
 
 from jsonargparse import ArgumentParser
@@ -58,10 +59,15 @@ def run_words(parser: ArgumentParser, words: list[str]) -> int:
     request = Request(**{name: options[name] for name in ("prompt", "seed", *_INPUTS)})
     with console_logging(speak=True):
         for number, (name, video) in enumerate(generate_from(options.task, export, request).items()):
-            path = out.with_stem(f"{out.stem}-{name}") if number else out
+            path = _free_name(out.with_stem(f"{out.stem}-{name}") if number else out)
             try:
                 replace_shared(path, as_mp4(video, options.task.playing_fps))
             except OSError as error:
                 raise UserError(f"{path} cannot be written: {error.strerror}.") from None
             logger.info("Wrote %s.", path)
     return 0
+
+
+def _free_name(wanted: Path) -> Path:
+    numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(2))
+    return next(path for path in chain([wanted], numbered) if not path.exists())

@@ -45,8 +45,8 @@ def _write_final_models(run: Run) -> None:
 
 
 def _export(checkpoint: Checkpoint, finals: dict[str, Path]) -> None:
-    export_safetensors(checkpoint, finals["model"], ExportOptions(force=True))
+    export_safetensors(checkpoint, finals["model"], ExportOptions(force=True), same_model=True)
     if checkpoint.has_ema:
-        export_safetensors(checkpoint, finals["ema"], ExportOptions(weights="ema", force=True))
+        export_safetensors(checkpoint, finals["ema"], ExportOptions(weights="ema", force=True), same_model=True)
     elif finals["ema"].exists():
         logger.warning("%s is from an earlier step, since this run keeps no average.", finals["ema"])

@@ -39,12 +39,16 @@ _PATTERNS = (
 _MODEL_KEYS = {"model_type", "architectures", "_class_name", "_diffusers_version"}
 
 
-def read_assets(folder: Path) -> dict[str, bytes]:
+def asset_paths(folder: Path) -> list[Path]:
     paths = sorted(path for pattern in _PATTERNS for path in folder.glob(pattern) if path.is_file())
-    assets = {path.relative_to(folder).as_posix(): read_small_file(path) for path in paths}
-    if CONFIG in assets and not _MODEL_KEYS & parse_object(assets[CONFIG], folder / CONFIG).keys():
-        del assets[CONFIG]
-    return assets
+    config = folder / CONFIG
+    if config in paths and not _MODEL_KEYS & parse_object(read_small_file(config), config).keys():
+        paths.remove(config)
+    return paths
+
+
+def read_assets(folder: Path) -> dict[str, bytes]:
+    return {path.relative_to(folder).as_posix(): read_small_file(path) for path in asset_paths(folder)}
 
 
 def read_small_file(path: Path) -> bytes:

@@ -3,31 +3,25 @@
 import contextlib
 import fcntl
 import os
-import re
 import shutil
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
-from dstrainer.checkpoint.export.assets import ADAPTER_CONFIG, CONFIG
+from dstrainer.checkpoint.export.replacement import ENTRY_POINT, Replacement
 from dstrainer.durable import flush
 from dstrainer.errors import UserError
 
 _PARTIAL = ".export-partial"
-# The files by which a loader finds a model. They are the first to go and the last to come.
-_ENTRY_POINT = re.compile(r"(model|diffusion_pytorch_model|adapter_model)\.safetensors(\.index\.json)?|.*_states\.pt")
-# The rest of what an earlier export may have left, and what would be mistaken for a part of the new one.
-_MODEL_PART = re.compile(
-    r"(model|diffusion_pytorch_model)-\d+-of-\d+\.safetensors|adapter_config\.json|zero|latest_universal"
-    r"|pytorch_lora_weights\.safetensors|dstrainer_task\.json"
-)
-_UNIVERSAL = re.compile(r".*_states\.pt|zero|latest_universal")
 
 
 @contextlib.contextmanager
-def staged(out: Path, *, force: bool, protected: Iterable[Path]) -> Iterator[Path]:
-    """A folder to write into, whose content is in `out` after the block. No `protected` file is replaced."""
+def staged(out: Path, *, force: bool, protected: Iterable[Path], same_model: bool = False) -> Iterator[Path]:
+    """A folder to write into, whose content is in `out` after the block. No `protected` file is replaced.
+
+    `same_model` says that `out` can hold only other weights of this model, so that what lies beside them still fits.
+    """
     try:
         target = out.resolve()
         _check_target(out, force)
@@ -35,7 +29,7 @@ def staged(out: Path, *, force: bool, protected: Iterable[Path]) -> Iterator[Pat
         staging = target / _PARTIAL if target.exists() else _beside(target)
         with _parents_of(staging), _claimed(staging, out):
             yield staging
-            _publish(staging, target, protected)
+            _publish(staging, target, Replacement(list(protected), same_model))
     except OSError as error:
         raise UserError(
             f"Cannot write {out}: {error.strerror or error}. Export to a place that is writable and has room."
@@ -124,69 +118,23 @@ def _claimed(staging: Path, out: Path) -> Iterator[None]:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _publish(staging: Path, target: Path, protected: Iterable[Path]) -> None:
+def _publish(staging: Path, target: Path, replacement: Replacement) -> None:
     for folder in staging.glob("**/"):
         flush(folder)
     if staging.parent != target:
         staging.rename(target)
         flush(target.parent)
         return
-    stale, moves = _replacement(staging, target)
-    _refuse_to_replace({*stale, *(new for _, new in moves)}, protected)
+    stale, moves = replacement.plan(staging, target)
     # An entry point that is the whole model is exchanged in one step. Otherwise it must not meet the other's parts.
-    lone = {new for old, new in moves if new.suffix == ".safetensors" and _ENTRY_POINT.fullmatch(new.name)}
-    for path in sorted(set(stale) - lone, key=lambda path: not _ENTRY_POINT.fullmatch(path.name)):
+    lone = {new for old, new in moves if new.suffix == ".safetensors" and ENTRY_POINT.fullmatch(new.name)}
+    for path in sorted(set(stale) - lone, key=lambda path: not ENTRY_POINT.fullmatch(path.name)):
         _remove(path)
-    for old, new in sorted(moves, key=lambda move: bool(_ENTRY_POINT.fullmatch(move[1].name))):
+    for old, new in sorted(moves, key=lambda move: bool(ENTRY_POINT.fullmatch(move[1].name))):
         old.replace(new)
     for folder in {new.parent for _, new in moves}:
         flush(folder)
     shutil.rmtree(_beside(target), ignore_errors=True)
-
-
-def _replacement(staging: Path, target: Path) -> tuple[list[Path], list[tuple[Path, Path]]]:
-    """What to remove from an existing folder, and what to move into it."""
-    # Several networks come in subfolders, and also take the place of a single one.
-    stale = _old_model(target, {path.name for path in (*staging.iterdir(), *staging.glob("*/*"))})
-    moves = []
-    for old in staging.iterdir():
-        new = target / old.name
-        if new in stale or not new.exists() or (old.is_file() and new.is_file()):
-            moves.append((old, new))
-        elif old.is_dir() and new.is_dir():
-            inner_stale, inner_moves = _replacement(old, new.resolve())
-            stale += inner_stale
-            moves += inner_moves
-        else:
-            raise UserError(f"{new} is in the way of the export. Move it, or choose another folder.")
-    return stale, moves
-
-
-def _old_model(folder: Path, incoming: set[str]) -> list[Path]:
-    """The files of the model in `folder`, if it is in the same format as the one that is coming."""
-    formats = {bool(_UNIVERSAL.fullmatch(name)) for name in incoming if _ENTRY_POINT.fullmatch(name)}
-    old = [
-        path
-        for path in folder.iterdir()
-        if (_ENTRY_POINT.fullmatch(path.name) or _MODEL_PART.fullmatch(path.name))
-        and bool(_UNIVERSAL.fullmatch(path.name)) in formats
-    ]
-    if True in formats and any(path.name.endswith("_optim_states.pt") for path in old):
-        raise UserError(
-            f"{folder} is a checkpoint of DeepSpeed, which an export never replaces. Choose another folder."
-        )
-    # Beside an adapter, a config.json makes transformers look for the base model in the same folder.
-    was_whole_model = any(".safetensors" in path.name and not path.name.startswith("adapter") for path in old)
-    if was_whole_model and ADAPTER_CONFIG in incoming and (folder / CONFIG).is_file():
-        old.append(folder / CONFIG)
-    return old
-
-
-def _refuse_to_replace(doomed: set[Path], protected: Iterable[Path]) -> None:
-    for file in protected:
-        for path in (file.resolve(), file.parent.resolve() / file.name):
-            if doomed & {path, *path.parents}:
-                raise UserError(f"The export would replace {file}, which it is made from. Choose another folder.")
 
 
 def _remove(path: Path) -> None:

@@ -24,14 +24,15 @@ log = logging.getLogger(__name__)
 CHUNK_ELEMENTS = 2**18
 
 
-def export_safetensors(source: Source, out: Path, options: ExportOptions) -> None:
-    """`out` gets the whole model, or is left as it was."""
+def export_safetensors(source: Source, out: Path, options: ExportOptions, *, same_model: bool = False) -> None:
+    """`out` gets the whole model, or is left as it was. With `same_model`, files beside its old weights stay."""
     plans = [(network.subfolder, plan_network(network, options)) for network in choose_networks(source, options)]
     plans += [(subfolder, plan.twin) for subfolder, plan in plans if plan.twin]
     values = _Values(source, options)
     sizes = [values.nbytes(recipe) for _, plan in plans for recipe in plan.tensors.values()]
     protected = [*source.files(), *(path for _, plan in plans for path in plan.needs)]
-    with staged(out, force=options.force, protected=protected) as staging, progress_bar(sum(sizes)) as progress:
+    staging_folder = staged(out, force=options.force, protected=protected, same_model=same_model)
+    with staging_folder as staging, progress_bar(sum(sizes)) as progress:
         for subfolder, plan in plans:
             _write_network(inside(staging, subfolder), plan, values, progress)
     log.info("Wrote %d tensors (%s) to %s", len(sizes), tqdm.format_sizeof(sum(sizes), "B"), out)

@@ -60,7 +60,8 @@ def _plan_adapter(network: Network, config: dict[str, Any]) -> Plan:
     files = {name: data for name, data in network.assets.items() if name not in (CONFIG, "generation_config.json")}
     files[ADAPTER_CONFIG] = json_bytes(config | {"inference_mode": True})
     base = config.get("base_model_name_or_path")
-    needs = list(Path(base).glob("*model*.safetensors")) if base and isinstance(base, str) else []
+    files_of_base = Path(base).glob("*model*") if base and isinstance(base, str) else []
+    needs = [path for path in files_of_base if path.suffix in (".safetensors", ".bin")]
     return Plan(
         ADAPTER_STEM, tensors, files, can_shard=False, needs=needs, twin=_for_diffusers(network, config, tensors)
     )
