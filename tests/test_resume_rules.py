@@ -177,6 +177,22 @@ def test_a_read_error_that_may_pass_is_not_taken_for_damage(run, monkeypatch):
     assert run.checkpoints == [2, 4]
 
 
+@pytest.mark.parametrize("damage", ["flipped-frozen", "cut"])
+def test_damage_that_all_checkpoints_share_is_made_good_from_the_task(tmp_path, damage):
+    options = TOY | {"max_steps": 6, "checkpoint.every": 2}
+    train_here(options | {"output_dir": tmp_path / "unbroken"})
+    run = RunLog(tmp_path / "run")
+    train_here(options | {"output_dir": run.folder, "stop_at_step": 4})
+    DAMAGE[damage][1](run.checkpoint(4) / "frozen-00000.safetensors", None)
+    # Another seed builds another teacher.
+    with pytest.raises(UserError, match=r"(?s)No checkpoint in .* is whole.*cannot stand in"):
+        train_here(options | {"output_dir": run.folder, "seed": 1})
+    train_here(options | {"output_dir": run.folder})
+    assert "step-00000004, with the frozen weights as the task has built them" in run.text
+    assert_same_bits(run.weights(), RunLog(tmp_path / "unbroken").weights())
+    open_source(run.checkpoint(6)).verify()
+
+
 def test_frozen_weights_keep_their_precision_through_a_leg_in_bf16(run):
     before = open_source(run.folder).read("teacher/0.weight", 0, 4800)
     resume(run, precision="bf16")

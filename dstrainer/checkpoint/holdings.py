@@ -38,6 +38,14 @@ def readable(source: Source) -> AbstractContextManager[None]:
     return source.lending.serving() if isinstance(source, _SpreadCheckpoint) else nullcontext()
 
 
+def without_lending(source: Source) -> Source:
+    """As much of it as this rank can read alone."""
+    if not isinstance(source, _SpreadCheckpoint):
+        return source
+    elsewhere = {name: file for name, file in source.elsewhere.items() if not isinstance(file, BorrowedFile)}
+    return Checkpoint.of(source.path, source.index, elsewhere)
+
+
 @dataclass
 class _Inventory:
     """What one disk has of one step."""
@@ -69,15 +77,15 @@ class Holdings:
         on_disks = self._world.all_gather(self.shelf.steps() if self.disks.is_keeper else [])
         return sorted(set(self.mirrored_steps).union(*on_disks), reverse=True)
 
-    def versions(self, step: int) -> Iterator[Checkpoint | DamagedCheckpointError]:
+    def versions(self, step: int, *, needs_frozen: bool = True) -> Iterator[Checkpoint | DamagedCheckpointError]:
         """Each way to read that step, the nearest first, or why that way is closed."""
         mine = self._take_inventory(step) if self.disks.is_keeper else None
         inventories = {rank: each for rank, each in enumerate(self._world.all_gather(mine)) if each}
         # A host that comes back may bring a step that the others have since saved anew.
-        ways = [
-            partial(self._from_disks, step, {r: each for r, each in inventories.items() if each.index_digest == digest})
-            for digest in dict.fromkeys(each.index_digest for each in inventories.values())
-        ]
+        ways = []
+        for digest in dict.fromkeys(each.index_digest for each in inventories.values()):
+            alike = {rank: each for rank, each in inventories.items() if each.index_digest == digest}
+            ways.append(partial(self._from_disks, step, alike, needs_frozen=needs_frozen))
         for way in ways + [partial(self._from_mirror, step)] * (step in self.mirrored_steps):
             try:
                 yield way()
@@ -156,7 +164,7 @@ class Holdings:
             raise DamagedCheckpointError(f"{path} lacks {abridged(lacking)}.")
         return Checkpoint.of(path, index, {name: self.mirror.file(step, name) for name in index.files})
 
-    def _from_disks(self, step: int, inventories: dict[int, _Inventory]) -> Checkpoint:
+    def _from_disks(self, step: int, inventories: dict[int, _Inventory], *, needs_frozen: bool) -> Checkpoint:
         folder = self.shelf.checkpoint(step)
         index = self._read_index_on(min(inventories), LocalFile(folder / INDEX_NAME))
         holders: dict[str, int] = {}
@@ -170,7 +178,8 @@ class Holdings:
             for name, holder in holders.items()
             if holder != self.disks.keeper
         }
-        if lacking := [name for name in index.files if name not in holders]:
+        needed = [name for name in index.files if needs_frozen or not name.startswith("frozen-")]
+        if lacking := [name for name in needed if name not in holders]:
             elsewhere |= self._stand_ins(step, index, lacking, inventories)
         options: dict[str, Any] = {"lending": lending} if self.disks.count > 1 else {}
         return (_SpreadCheckpoint if options else Checkpoint).of(folder, index, elsewhere, **options)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
+from dstrainer.checkpoint.originals import Unrounded
 from dstrainer.checkpoint.safetensors_layout import as_bytes, header_bytes, read_header
 from dstrainer.checkpoint.stored_file import StoredFile, damaged
 
@@ -30,10 +31,10 @@ class FileRecord:
         return cls(len(content), xxhash.xxh3_64_hexdigest(content))
 
 
-def write_shard(path: Path, tensors: Mapping[str, torch.Tensor]) -> FileRecord:
+def write_shard(path: Path, tensors: Mapping[str, torch.Tensor | Unrounded]) -> FileRecord:
     """Stream live tensors to the file. The caller flushes it."""
     # Wide types go first, which aligns every tensor.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
     chunks = sum(_chunk_count(tensor.nbytes) for tensor in tensors.values())
     entries = [(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in ordered]
     header = header_bytes([(_TABLE, torch.uint64, (chunks,)), *entries], {})
@@ -50,10 +51,13 @@ def write_shard(path: Path, tensors: Mapping[str, torch.Tensor]) -> FileRecord:
     return FileRecord(size, FileRecord.of(prefix).checksum)
 
 
-def host_windows(tensors: Iterator[torch.Tensor]) -> Iterator[memoryview]:
+def host_windows(tensors: Iterator[torch.Tensor | Unrounded]) -> Iterator[memoryview]:
     """The tensors' bytes in order. Those on a device pass through one pinned buffer, on a stream of their own."""
     staging = stream = None
     for tensor in tensors:
+        if isinstance(tensor, Unrounded):
+            yield from map(as_bytes, tensor.windows())
+            continue
         if tensor.device.type == "cpu":
             content = as_bytes(tensor)
             yield from (content[start : start + _WINDOW] for start in range(0, len(content), _WINDOW))

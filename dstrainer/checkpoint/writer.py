@@ -5,7 +5,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ import torch
 import xxhash
 
 from dstrainer.checkpoint.disks import Disks
+from dstrainer.checkpoint.holdings import without_lending
 from dstrainer.checkpoint.index import INDEX_NAME, Index, Runs, decode_index, encode_index, shard_name, to_runs
+from dstrainer.checkpoint.originals import Original, Unrounded, loses_bits
 from dstrainer.checkpoint.reader import Checkpoint
 from dstrainer.checkpoint.shard_file import FileRecord, ShardReader, check_size, host_windows, write_shard
 from dstrainer.checkpoint.shelf import Shelf
@@ -53,6 +55,7 @@ class Snapshot:
     run_state: dict[str, Any]
     # The networks that keep an average.
     averaged: Collection[str]
+    originals: Mapping[str, Original]
 
 
 @dataclass
@@ -68,6 +71,10 @@ def digest_of(pieces: list[Piece]) -> str:
     for window in host_windows(tensor for piece in pieces for tensor in piece.tensors.values()):
         digest.update(window)
     return digest.hexdigest()
+
+
+def digest_over_ranks(own: str, world: World) -> str:
+    return xxhash.xxh3_128_hexdigest("".join(world.all_gather(own)).encode())
 
 
 def _frozen(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
@@ -86,9 +93,11 @@ class CheckpointWriter:
         self._files: dict[str, FileRecord] = {}
         self._ranges: dict[str, list[tuple[str, int, int]]] = {}
         self._linked: Index | None = None
+        self._originals: dict[str, list[Original]] = {}
 
     def write(self, previous: StoredFrozen | None, on_streamed: Callable[[], None]) -> StoredFrozen:
         """`on_streamed` is called as soon as the live masters, moments and averages may change again."""
+        self._find_originals(previous)
         try:
             with self._phase():
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -96,6 +105,7 @@ class CheckpointWriter:
                 buffers_digest = digest_of(self._snapshot.buffers)
             digests = self._world.all_gather((buffers_digest, self._is_stored(previous, frozen_digest)))
             reusable = previous if all(unchanged for _, unchanged in digests) else None
+            self._snapshot.run_state["frozen_digest"] = digest_over_ranks(frozen_digest, self._world)
             with self._phase():
                 self._stream(with_frozen=reusable is None)
                 on_streamed()
@@ -121,6 +131,20 @@ class CheckpointWriter:
                     "Earlier checkpoints are whole. Correct the cause, and run the same command to resume."
                 ) from error
 
+    def _find_originals(self, previous: StoredFrozen | None) -> None:
+        """Of frozen weights and buffers in 16 bits, which are then stored in fp32."""
+        tensors = self._snapshot.tensors
+        # Ranks do not lend each other files during a save.
+        earlier = previous and without_lending(previous.checkpoint)
+        for key, info in tensors.items():
+            found = [self._snapshot.originals[key]] if key in self._snapshot.originals else []
+            if earlier and key in earlier.tensors:
+                found.insert(0, Original.in_source(earlier, key))
+            found = [each for each in found if loses_bits(each.dtype, info.dtype)]
+            if found:
+                self._originals[key] = found
+                tensors[key] = replace(info, dtype=torch.float32)
+
     def _is_stored(self, previous: StoredFrozen | None, digest: str) -> bool:
         """The dtype may differ: weights that were stored in a wider one stay in it."""
         if previous is None or previous.digest != digest:
@@ -137,7 +161,11 @@ class CheckpointWriter:
         self._ranges[section] = [(piece.key, piece.offset, piece.length) for piece in pieces if placed and piece.length]
         if pieces:
             name = shard_name(section, self._world.rank)
-            tensors = {name: tensor for piece in pieces for name, tensor in piece.tensors.items()}
+            tensors: dict[str, torch.Tensor | Unrounded] = {}
+            for piece in pieces:
+                tensors |= piece.tensors
+                if piece.key in self._originals:
+                    tensors[piece.key] = Unrounded(piece.tensors[piece.key], piece.offset, self._originals[piece.key])
             self._files[name] = write_shard(self._folder / name, tensors)
 
     def _reuse_frozen(self, previous: Checkpoint) -> None:

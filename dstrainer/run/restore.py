@@ -4,16 +4,19 @@ import logging
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dstrainer.checkpoint.holdings import readable
+from dstrainer.checkpoint.holdings import readable, without_lending
 from dstrainer.checkpoint.load import load_buffers, load_masters, load_moments, load_range
 from dstrainer.checkpoint.matching import Match, abridged, match_tensors, of_networks
+from dstrainer.checkpoint.originals import Original, loses_bits, restore_masters
 from dstrainer.checkpoint.reader import Checkpoint
 from dstrainer.checkpoint.source import Source, split_key, tensor_key
-from dstrainer.checkpoint.writer import StoredFrozen, digest_of
-from dstrainer.errors import UserError
+from dstrainer.checkpoint.transformers_originals import forget_assembled
+from dstrainer.checkpoint.writer import StoredFrozen, digest_of, digest_over_ranks
+from dstrainer.errors import DamagedCheckpointError, UserError
 from dstrainer.run.changes import check_identity
 from dstrainer.run.snapshot import as_json, frozen_pieces
 from dstrainer.run.state import Progress, Run
@@ -23,8 +26,11 @@ logger = logging.getLogger(__name__)
 _MISMATCHES = ("missing", "unexpected", "misshapen")
 
 
-def resume(run: Run, source: Source) -> None:
+def resume(run: Run, source: Source, *, frozen_as_built: bool = False) -> None:
+    """With `frozen_as_built` the checkpoint's frozen weights are not read, if the task's are provably the same."""
     changed = check_identity(run, source)
+    if frozen_as_built:
+        _check_frozen_as_built(run, source)
     if run.config.max_steps and source.step > run.config.max_steps:
         raise UserError(f"--max_steps is {run.config.max_steps}, but {source.path} is at step {source.step}. Raise it.")
     with run.world.together():
@@ -33,7 +39,10 @@ def resume(run: Run, source: Source) -> None:
             remedy = "To take the weights that do fit, use --init_from with --init.allow."
             raise UserError("\n".join([f"The model's tensors are not those of {source.path}:", *report, remedy]))
         with_state = _pairs_with_optimizer_state(run, source, match.pairs)
-        _load_weights(run, source, match.pairs, ema=False)
+        unread = {
+            key for key, info in run.engine.describe_tensors().items() if frozen_as_built and info.role == "frozen"
+        }
+        _load_weights(run, source, {key: match.pairs[key] for key in match.pairs if key not in unread}, ema=False)
         load_moments(run.engine.trained, source, with_state)
         if run.ema and source.has_ema:
             for average in run.ema.averages:
@@ -54,11 +63,36 @@ def resume(run: Run, source: Source) -> None:
         if (source.tensors[stored].role, live[key].role) == ("trained", "frozen")
     ]
     if stopped:
-        logger.warning(
-            "Newly frozen, in %s and without optimizer state or average: %s.", run.config.precision, abridged(stopped)
-        )
+        logger.warning("Newly frozen, and without optimizer state or average: %s.", abridged(stopped))
     if isinstance(source, Checkpoint):
         run.saver.stored_frozen = StoredFrozen(source, digest_of(frozen_pieces(run)))
+        # Saves take unrounded values from it. The task's are a reserve, but only for what it has stored so.
+        run.originals = {key: each for key, each in run.originals.items() if _is_stored_wider(run, source, key)}
+    else:
+        _note_originals(run, source, match.pairs, ema=False)
+
+
+def _is_stored_wider(run: Run, source: Source, key: str) -> bool:
+    return key in source.tensors and loses_bits(source.tensors[key].dtype, run.settings.dtype)
+
+
+def _check_frozen_as_built(run: Run, source: Source) -> None:
+    if digest_over_ranks(digest_of(frozen_pieces(run)), run.world) != source.run_state.get("frozen_digest"):
+        raise DamagedCheckpointError(
+            f"The frozen weights that the task builds cannot stand in for those of {source.path}. That takes the same "
+            "weights, world size, ZeRO stage and precision."
+        )
+
+
+def unround_masters(run: Run) -> None:
+    """DeepSpeed has made them from the weights in the training precision."""
+    with run.world.together():
+        for fragment in run.engine.trained:
+            if original := run.originals.get(fragment.key):
+                restore_masters(fragment.master, fragment.offset, original, run.settings.dtype)
+    forget_assembled()
+    if run.originals:
+        run.engine.refresh_weights()
 
 
 def initialize(run: Run, path: Path) -> None:
@@ -76,6 +110,7 @@ def initialize(run: Run, path: Path) -> None:
                 "\n".join([f"--init_from {path} does not fit the model:", *match.report(_MISMATCHES), remedy])
             )
         _load_weights(run, source, match.pairs, ema=options.weights == "ema")
+    _note_originals(run, source, match.pairs, ema=options.weights == "ema")
     run.engine.refresh_weights()
     logger.info("Took %d tensors from %s.", len(match.pairs), source.path)
     if report := match.report(_MISMATCHES):
@@ -85,6 +120,15 @@ def initialize(run: Run, path: Path) -> None:
 def _load_weights(run: Run, source: Source, pairs: Mapping[str, str], *, ema: bool) -> None:
     load_masters([*run.engine.trained, *run.engine.frozen], source, pairs, ema=ema)
     load_buffers(run.engine.buffers(), source, pairs, run.world)
+
+
+def _note_originals(run: Run, source: Source, pairs: Mapping[str, str], *, ema: bool) -> None:
+    """A frozen weight has no master to hold what loading has rounded away."""
+    local = without_lending(source)
+    for key, stored_key in pairs.items():
+        run.originals.pop(key, None)
+        if loses_bits(dtype := source.tensors[stored_key].dtype, run.settings.dtype):
+            run.originals[key] = Original(dtype, partial(local.read, stored_key, ema=ema))
 
 
 def _renamer(rules: Mapping[str, str]) -> Callable[[str], str]:

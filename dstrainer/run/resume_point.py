@@ -26,6 +26,8 @@ class ResumePoint:
         self.source: Source | None = None
         # Whether `source` is one of this run's checkpoints, on its disks or in its mirror.
         self.is_own = False
+        # The last resort, since hard links give all checkpoints the same damage: see `restore.resume`.
+        self.takes_frozen_as_built = False
         # The path that --resume names, which later checkpoints record.
         self.origin: str | None = None
         if resume not in ("auto", "never"):
@@ -39,7 +41,7 @@ class ResumePoint:
         """Move on to the copy or the checkpoint before `source`, in which loading has found damage."""
         if not self._automatic or self.source is None:
             raise error
-        self._damaged.append((self.source.step, error))
+        self._note_damage(self.source.step, error)
         self._open_newest()
 
     def settle(self, *, will_save: bool) -> None:
@@ -50,19 +52,31 @@ class ResumePoint:
             if self._folder.results():
                 logger.warning("%s has logs but no checkpoint, so the run starts again from step 0.", self._folder.path)
             return
+        as_built = ", with the frozen weights as the task has built them" if self.takes_frozen_as_built else ""
         for _, damage in self._damaged:
-            logger.warning("%s Falling back to %s.", damage, self.source.path)
+            logger.warning("%s Falling back to %s%s.", damage, self.source.path, as_built)
         if will_save:
             self._holdings.set_aside_after(self.source, [step for step, _ in self._damaged])
+
+    def _note_damage(self, step: int, error: DamagedCheckpointError) -> None:
+        if str(error) not in (str(known) for _, known in self._damaged):
+            self._damaged.append((step, error))
 
     def _open_newest(self) -> None:
         for step, version in self._versions:
             if isinstance(version, DamagedCheckpointError):
-                self._damaged.append((step, version))
+                self._note_damage(step, version)
                 continue
             if version.step != step:
                 raise UserError(f"{version.path} holds step {version.step}. Give it its own name back, or move it.")
             self.source, self.is_own = version, True
+            return
+        if not self.takes_frozen_as_built:
+            self.takes_frozen_as_built = True
+            self._versions = (
+                (step, version) for step in self._steps for version in self._holdings.versions(step, needs_frozen=False)
+            )
+            self._open_newest()
             return
         causes = "\n".join(f"  {damage}" for _, damage in self._damaged)
         raise UserError(

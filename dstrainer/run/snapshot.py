@@ -26,7 +26,15 @@ def take_snapshot(run: Run) -> Snapshot:
     ]
     tensors, averaged = run.engine.describe_tensors(), list(run.ema.networks) if run.ema else []
     return Snapshot(
-        run.progress.step, run.settings.stage, tensors, sections, frozen_pieces(run), buffers, run_state(run), averaged
+        step=run.progress.step,
+        stage=run.settings.stage,
+        tensors=tensors,
+        sections=sections,
+        frozen=frozen_pieces(run),
+        buffers=buffers,
+        run_state=run_state(run),
+        averaged=averaged,
+        originals=run.originals,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from dstrainer.callbacks.base import Callback
 from dstrainer.checkpoint.holdings import Holdings
+from dstrainer.checkpoint.originals import Original
 from dstrainer.checkpoint.saver import Saver
 from dstrainer.config import TrainConfig
 from dstrainer.data.loader import BatchMaker
@@ -55,6 +56,8 @@ class Run:
     identity: dict[str, Any]
     # The task's and callbacks' options, as config.yaml records them.
     components: dict[str, Any]
+    # By key, where the values are that the training precision has rounded.
+    originals: dict[str, Original] = field(default_factory=dict)
     progress: Progress = field(default_factory=Progress)
     schedule: Schedule = field(init=False)
     callbacks: dict[str, Callback] = field(default_factory=dict)

@@ -13,6 +13,7 @@ import xxhash
 from safetensors import SafetensorError
 
 from dstrainer.checkpoint.export.assets import CONFIG, parse_object, read_small_file
+from dstrainer.checkpoint.originals import Original
 from dstrainer.checkpoint.safetensors_layout import as_bytes
 from dstrainer.checkpoint.source import Source, split_key
 from dstrainer.checkpoint.weights_file import open_weights
@@ -36,6 +37,9 @@ class Weights:
     def read(self, name: str) -> torch.Tensor:
         source, key = self._places[name]
         return source.read(key, 0, source.tensors[key].numel).view(self.shapes[name])
+
+    def original(self, name: str) -> Original:
+        return Original.in_source(*self._places[name])
 
     def digest(self) -> str:
         """From the start of every tensor, so that it takes no gigabytes and does not depend on the sharding."""

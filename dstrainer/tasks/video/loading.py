@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from dstrainer.checkpoint.matching import abridged
+from dstrainer.checkpoint.originals import ATTRIBUTE, Original, loses_bits
 from dstrainer.errors import UserError
 from dstrainer.task import BuildContext
 from dstrainer.tasks.video.files import Component, Weights
@@ -59,6 +60,8 @@ def load_diffusers(
             )
             with context.gathered([parameter]), torch.no_grad():
                 parameter.copy_(value)
+            if name not in fresh and loses_bits(value.dtype, context.dtype):
+                setattr(parameter, ATTRIBUTE, _original(weights, name, shapes[name]))
         # ZeRO-3 has put each shard in its place already.
         return model if hasattr(next(model.parameters()), "ds_id") else model.to(context.device)
 
@@ -105,6 +108,15 @@ def _check_fit(
             f"{component} has no weights of the right shape for {abridged(lacking)} of {model_class.__name__}. "
             "Give a complete model that fits its config.json."
         )
+
+
+def _original(weights: Weights, name: str, shape: tuple[int, ...]) -> Original:
+    stored = weights.original(name)
+    if weights.shapes[name] == shape:
+        return stored
+    return Original(
+        stored.dtype, lambda start, stop: _with_zero_channels(weights.read(name), shape).view(-1)[start:stop]
+    )
 
 
 def _with_zero_channels(weight: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

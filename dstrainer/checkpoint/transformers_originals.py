@@ -1,0 +1,123 @@
+"""Find each tensor of a loaded transformers model in its files, whose names and shapes may be others."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from dstrainer.checkpoint.originals import Original, loses_bits
+from dstrainer.checkpoint.source import DEFAULT_NETWORK, Source, tensor_key
+from dstrainer.checkpoint.weights_file import open_weights
+
+_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.\w+)(?=\.)")
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A stored tensor, and a view on the meta device that says where it lies in the loaded one."""
+
+    key: str
+    view: torch.Tensor
+
+
+def find_originals(model: Any, precision: torch.dtype) -> Iterator[tuple[torch.Tensor, Original | None]]:
+    """The tensors that loading has rounded. The original is None where the files' layout could not be followed."""
+    folder = _folder_of(model)
+    source = open_weights(folder) if folder else None
+    if source is None or not any(loses_bits(info.dtype, precision) for info in source.tensors.values()):
+        return
+    names: dict[torch.Tensor, list[str]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.dtype == precision and "lora_" not in name:
+            names.setdefault(tensor, []).append(_PEFT_WRAPPERS.sub("", name))
+    for tensor, aliases in names.items():
+        shape = tuple(getattr(tensor, "ds_shape", tensor.shape))
+        parts = next(filter(None, (_parts_of(model, name, shape, source) for name in aliases)), None)
+        if parts is None:
+            yield tensor, None
+        elif loses_bits(dtype := source.tensors[parts[0].key].dtype, precision):
+            yield tensor, Original(dtype, _reader(source, parts))
+
+
+def _folder_of(model: Any) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    name = model.name_or_path
+    if not name:
+        return None
+    if Path(name).is_dir():
+        return Path(name)
+    if name.count("/") > 1:
+        return None
+    config = try_to_load_from_cache(name, "config.json", revision=getattr(model.config, "_commit_hash", None))
+    return Path(config).parent if isinstance(config, str) else None
+
+
+class _ViewsOnly(TorchFunctionMode):
+    """Copies would forget where in the loaded tensor they came from."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if function.__name__ in ("contiguous", "clone") else function(*args, **kwargs or {})
+
+
+def _parts_of(model: Any, name: str, shape: tuple[int, ...], source: Source) -> list[_Part] | None:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    whole = torch.empty(shape, device="meta")
+    layouts = [{name: whole}]
+    try:
+        with _ViewsOnly():
+            layouts.insert(0, revert_weight_conversion(model, {name: whole}))
+    except (IndexError, KeyError, NotImplementedError, RuntimeError, TypeError, ValueError):
+        pass  # A conversion that needs several loaded tensors at once.
+    prefix = f"{model.base_model_prefix}."
+    for layout in layouts:
+        parts = []
+        for stored, view in layout.items():
+            keys = (
+                tensor_key(DEFAULT_NETWORK, each) for each in (stored, stored.removeprefix(prefix), prefix + stored)
+            )
+            key = next((key for key in keys if key in source.tensors), None)
+            if key and source.tensors[key].shape == view.shape and (view is whole or view._base is whole):
+                parts.append(_Part(key, view))
+        if sum(part.view.numel() for part in parts) == whole.numel():
+            return parts
+    return None
+
+
+def _reader(source: Source, parts: list[_Part]) -> Callable[[int, int], torch.Tensor]:
+    def read_ranges(start: int, stop: int) -> torch.Tensor:
+        values = torch.empty(stop - start)
+        for part in parts:
+            offset = int(part.view.storage_offset())
+            first, end = max(start, offset), min(stop, offset + part.view.numel())
+            if first < end:
+                values[first - start : end - start] = source.read(part.key, first - offset, end - offset)
+        return values
+
+    def assemble() -> torch.Tensor:
+        values = torch.empty(sum(part.view.numel() for part in parts))
+        for part in parts:
+            stored = source.read(part.key, 0, part.view.numel()).view(part.view.shape)
+            values.as_strided(part.view.shape, part.view.stride(), part.view.storage_offset()).copy_(stored)
+        return values
+
+    if all(part.view.is_contiguous() for part in parts):
+        return read_ranges
+    # A tensor that is stored transposed has to be read whole.
+    return lambda start, stop: _latest(assemble)[start:stop]
+
+
+def forget_assembled() -> None:
+    """Call after a round of reading, to free the one tensor that is kept between reads."""
+    _latest.cache_clear()
+
+
+@functools.lru_cache(maxsize=1)
+def _latest(assemble: Callable[[], torch.Tensor]) -> torch.Tensor:
+    return assemble()
