@@ -8,29 +8,36 @@ from dstrainer.callbacks.base import Callback
 from dstrainer.callbacks.checkpoint_policy import CheckpointPolicy
 from dstrainer.callbacks.ema_cost import EmaCost
 from dstrainer.callbacks.loggers import MetricsFile, TensorBoard, WeightsAndBiases
-from dstrainer.callbacks.preemption import Preemption, SignalWatch
+from dstrainer.callbacks.preemption import Preemption
 from dstrainer.callbacks.progress import ProgressDisplay
 from dstrainer.callbacks.validation import Validation
 from dstrainer.run.state import Run
+from dstrainer.signals import SignalWatch
 
 
 def attach_callbacks(
-    run: Run, users: Sequence[Callback], signals: SignalWatch, states: Mapping[str, dict[str, Any]]
-) -> tuple[Validation, CheckpointPolicy]:
-    """The checkpoint comes last, so that it holds what the others have made of the step."""
+    run: Run, users: Sequence[Callback], signals: SignalWatch, resumed: Mapping[str, Any]
+) -> tuple[Preemption, Validation, CheckpointPolicy]:
+    """The checkpoint comes last, so that it holds what the others have made of the step.
+
+    `resumed` is the run state of the checkpoint that the run continues, or empty.
+    """
     loggers: list[Callback] = []
     if run.world.is_main:
         loggers = [MetricsFile(run), TensorBoard(run), ProgressDisplay(), EmaCost()]
         if run.config.wandb.project:
             loggers.append(WeightsAndBiases(run))
-    validation, policy = Validation(run), CheckpointPolicy(run)
+    preemption, validation, policy = Preemption(run, signals), Validation(run), CheckpointPolicy(run)
     # A stop is agreed on before validation, which may outlast the time until KILL, and again after it.
-    ours = _by_class_name([Preemption(run, signals), validation, Preemption(run, signals), policy], "dstrainer.")
+    ours = _by_class_name([preemption, validation, preemption, policy], "dstrainer.")
     run.callbacks = _by_class_name(loggers, "dstrainer.") | _by_class_name(users) | ours
+    states = resumed.get("callbacks", {})
     for name, callback in run.callbacks.items():
         if name in states:
             callback.load_state_dict(states[name])
-    return validation, policy
+    if "config" in resumed:
+        policy.keep_what_was_kept(resumed["config"])
+    return preemption, validation, policy
 
 
 def _by_class_name(callbacks: Sequence[Callback], prefix: str = "") -> dict[str, Callback]:

@@ -3,12 +3,15 @@
 import logging
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
 from dstrainer.checkpoint.holdings import Holdings
+from dstrainer.checkpoint.retention import Retention
+from dstrainer.checkpoint.transformers_originals import forget_assembled
 from dstrainer.checkpoint.uploader import Uploader
 from dstrainer.checkpoint.writer import CheckpointWriter, Snapshot, StoredFrozen
 from dstrainer.config import CheckpointConfig
@@ -26,7 +29,7 @@ class Saver:
         self._shelf, self._disks = holdings.shelf, holdings.disks
         self._config, self._world, self._assets = config, world, assets
         self.uploader = Uploader(holdings.mirror, config, holdings.disks, world) if holdings.mirror else None
-        self._protected: Collection[int] = ()
+        self._retention = Retention()
         self._background = World()
         self._thread: threading.Thread | None = None
         self._streamed = threading.Event()
@@ -34,16 +37,18 @@ class Saver:
         self._stalled = 0.0
         self._device = torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
         self.stored_frozen: StoredFrozen | None = None
+        self.has_failed = False
 
-    def start(self, snapshot: Snapshot, protected_steps: Collection[int]) -> None:
+    def start(self, snapshot: Snapshot, retention: Retention) -> None:
         self.finish()
         with self.stalling():
             if self._device is not None:
                 torch.accelerator.synchronize()
             self._streamed.clear()
-            self._protected = protected_steps
-            spared = [*protected_steps, *(self.uploader.needed_steps if self.uploader else ())]
-            self._thread = threading.Thread(target=self._save, args=(snapshot, spared), daemon=True)
+            self._retention = retention
+            if self.uploader:
+                retention = replace(retention, steps=[*retention.steps, *self.uploader.needed_steps])
+            self._thread = threading.Thread(target=self._save, args=(snapshot, retention), daemon=True)
             self._thread.start()
         if not self._config.asynchronous:
             self.finish()
@@ -69,9 +74,10 @@ class Saver:
                 self._thread.join()
             error, self._thread, self._error = self._error, None, None
             if error:
+                self.has_failed = True
                 raise error
             if self.uploader and self.stored_frozen:
-                self.uploader.offer(self.stored_frozen.checkpoint, self._protected)
+                self.uploader.offer(self.stored_frozen.checkpoint, self._retention)
 
     def close(self) -> None:
         """A run that fails gives a save under way some time to commit; it cannot if another rank has gone."""
@@ -92,7 +98,7 @@ class Saver:
         stalled, self._stalled = self._stalled, 0.0
         return stalled
 
-    def _save(self, snapshot: Snapshot, protected_steps: Collection[int]) -> None:
+    def _save(self, snapshot: Snapshot, retention: Retention) -> None:
         started = time.perf_counter()
         try:
             if self._device is not None:
@@ -102,14 +108,15 @@ class Saver:
             self.stored_frozen = writer.write(self.stored_frozen, self._streamed.set)
             logger.info("Saved %s in %.2f s.", self._shelf.checkpoint(snapshot.step), time.perf_counter() - started)
             if self._disks.is_keeper:
-                self._prune(protected_steps)
+                self._prune(retention)
         except BaseException as error:
             self._error = error
         finally:
             self._streamed.set()
+            forget_assembled()
 
-    def _prune(self, protected_steps: Collection[int]) -> None:
+    def _prune(self, retention: Retention) -> None:
         try:
-            self._shelf.prune(self._config.keep, self._config.keep_every, protected_steps)
+            self._shelf.prune(retention)
         except OSError as error:
             logger.warning("An old checkpoint could not be removed: %s", error)

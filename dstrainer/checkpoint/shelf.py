@@ -1,28 +1,25 @@
 """The folder that holds a run's checkpoints: their names, and their coming and going."""
 
+import logging
 import re
 import shutil
-from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from dstrainer.checkpoint.retention import Retention
 from dstrainer.durable import flush
+
+logger = logging.getLogger(__name__)
 
 FOLDER_NAME = "checkpoints"
 _COMMITTED = re.compile(r"step-(\d{8,})")
+# What a save writes, and the hidden files of NFS and of file managers.
+_OWN_ENTRY = re.compile(r"index\.json|assets|[a-z]+-\d{5,}\.safetensors|\..*")
 
 
 def step_of(name: str) -> int | None:
     return int(match[1]) if (match := _COMMITTED.fullmatch(name)) else None
-
-
-def is_milestone(step: int, keep_every: int, protected: Collection[int]) -> bool:
-    return step in protected or bool(keep_every and step % keep_every == 0)
-
-
-def surplus(newest_first: list[int], keep: int, keep_every: int, protected: Collection[int]) -> list[int]:
-    return [step for step in newest_first[keep:] if keep and not is_milestone(step, keep_every, protected)]
 
 
 @dataclass(frozen=True)
@@ -48,9 +45,13 @@ class Shelf:
         flush(self.path)
         flush(self.path.parent)
 
-    def prune(self, keep: int, keep_every: int, protected: Collection[int]) -> None:
-        for step in surplus(self.steps(), keep, keep_every, protected):
-            shutil.rmtree(self.checkpoint(step).rename(self.partial(step)))
+    def prune(self, retention: Retention) -> None:
+        for step in retention.surplus(self.steps()):
+            folder = self.checkpoint(step)
+            if foreign := [entry.name for entry in folder.iterdir() if not _OWN_ENTRY.fullmatch(entry.name)]:
+                logger.warning("%s is not removed, since it holds %s, which no save has written.", folder, foreign[0])
+            else:
+                shutil.rmtree(folder.rename(self.partial(step)))
 
     def remove_partial(self) -> None:
         for leftover in self.path.glob(".step-*.partial"):

@@ -3,14 +3,14 @@
 import logging
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from dstrainer.checkpoint.disks import Disks
 from dstrainer.checkpoint.index import INDEX_NAME
 from dstrainer.checkpoint.mirror import Mirror
 from dstrainer.checkpoint.reader import Checkpoint
-from dstrainer.checkpoint.shelf import is_milestone, surplus
+from dstrainer.checkpoint.retention import Retention
 from dstrainer.config import CheckpointConfig
 from dstrainer.errors import TrainingError, UserError
 from dstrainer.world import World
@@ -27,16 +27,17 @@ class Uploader:
         self._thread: threading.Thread | None = None
         # The first is under way while there is a thread.
         self._queue: list[Checkpoint] = []
-        self._protected: Collection[int] = ()
+        self._retention = Retention()
         self._mirrored: Checkpoint | None = None
 
     @property
     def needed_steps(self) -> list[int]:
         return [checkpoint.step for checkpoint in self._queue]
 
-    def offer(self, checkpoint: Checkpoint, protected: Collection[int]) -> None:
-        self._protected, started = protected, int(self._thread is not None)
-        kept = [each for each in self._queue[started:] if is_milestone(each.step, self._config.keep_every, protected)]
+    def offer(self, checkpoint: Checkpoint, retention: Retention) -> None:
+        self._retention = retention
+        started = int(self._thread is not None)
+        kept = [each for each in self._queue[started:] if retention.is_milestone(each.step)]
         self._queue[started:] = [*kept, checkpoint]
         self.poll()
 
@@ -113,11 +114,10 @@ class Uploader:
         self._mirror.put(checkpoint.path / INDEX_NAME, checkpoint.step, INDEX_NAME)
 
     def _prune(self, newest: int) -> None:
-        config = self._config
         try:
             whole = [step for step in self._mirror.steps() if step <= newest]
             unfinished = {step for step in self._mirror.steps(whole=False) if step < newest} - set(whole)
-            for step in (*surplus(whole, config.keep, config.keep_every, self._protected), *unfinished):
+            for step in (*self._retention.surplus(whole), *unfinished):
                 self._mirror.remove(step)
         except OSError as error:
             logger.warning("An old checkpoint could not be removed from %s: %s", self._mirror, error)
