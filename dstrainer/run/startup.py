@@ -1,26 +1,25 @@
 """Put a run together: folder, settings, data, engine, and the state to start from."""
 
-import json
 import logging
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
+from torch import nn
 
 from dstrainer.checkpoint.holdings import Holdings, readable
 from dstrainer.checkpoint.mirror import Mirror, as_place, is_url
 from dstrainer.checkpoint.model_files import collect_assets
 from dstrainer.checkpoint.reader import Checkpoint
+from dstrainer.checkpoint.retention import Retention
 from dstrainer.checkpoint.saver import Saver
 from dstrainer.checkpoint.source import Source
 from dstrainer.config import TrainConfig
 from dstrainer.data.loader import BatchMaker
-from dstrainer.durable import replace_text
 from dstrainer.ema import make_ema
 from dstrainer.errors import DamagedCheckpointError, UserError
 from dstrainer.liveness import watching_peers
@@ -29,6 +28,8 @@ from dstrainer.plan.warning import warn_unless_it_fits
 from dstrainer.run import restore
 from dstrainer.run.changes import announce_changes
 from dstrainer.run.folder import RunFolder
+from dstrainer.run.precision import InitialWeights, warn_of_modules_not_in_fp32
+from dstrainer.run.record import write_record
 from dstrainer.run.resume_point import ResumePoint
 from dstrainer.run.snapshot import as_json, resolved_options
 from dstrainer.run.state import Run
@@ -64,7 +65,14 @@ def open_run(task: Task, config: TrainConfig, components: dict[str, Any]) -> Ite
         _check_same_data(world, train_data, val_data)
         _set_tf32(config.tf32)
         weigh = warn_unless_it_fits(task, settings, world.size, folder.path, disks.count, len(train_data.samples))
-        engine = stack.enter_context(closing(Engine(task, settings, world, weigh)))
+        initial = stack.enter_context(closing(InitialWeights(settings.dtype, folder.path, disks, world)))
+
+        def on_built(networks: Mapping[str, nn.Module]) -> None:
+            weigh(networks)
+            initial.collect(networks, is_fresh=point.source is None)
+
+        engine = stack.enter_context(closing(Engine(task, settings, world, on_built)))
+        warn_of_modules_not_in_fp32(engine.networks, settings.config.precision)
         with world.together():
             identity = as_json(dict(task.identity()), f"{type(task).__name__}.identity()")
             identity.setdefault("data", {"samples": len(train_data.samples)})
@@ -74,6 +82,7 @@ def open_run(task: Task, config: TrainConfig, components: dict[str, Any]) -> Ite
         run = Run(
             task, world, folder, holdings, settings, engine, ema, saver, train_data, val_data, identity, components
         )
+        run.originals = initial.originals
         _take_starting_state(run, point)
         yield run, point.source
         # Not after an error: peers would report the lost connection before this rank has reported the cause.
@@ -134,7 +143,7 @@ def _take_starting_state(run: Run, point: ResumePoint) -> None:
     while point.source:
         try:
             with readable(point.source):
-                restore.resume(run, point.source)
+                restore.resume(run, point.source, frozen_as_built=point.takes_frozen_as_built)
             break
         except DamagedCheckpointError as error:
             point.fall_back(error)
@@ -149,19 +158,40 @@ def _take_starting_state(run: Run, point: ResumePoint) -> None:
         if run.config.init_from:
             logger.info("--init_from is not read, since there is a checkpoint to resume.")
     else:
+        restore.unround_masters(run)
         if run.config.init_from:
             restore.initialize(run, as_place(run.config.init_from))
         if run.ema:
             run.ema.reset()
     run.schedule = run.settings.schedule(run.total_steps)
+    _warn_of_endless_warm_up(run)
     if point.source:
         announce_changes(run, point.source)
     with run.world.together():
         point.settle(will_save=run.config.checkpoint.enabled)
     _begin_mirroring(run, point)
     if run.world.is_main:
-        replace_text(run.folder.path / "config.yaml", yaml.safe_dump(resolved_options(run), sort_keys=False))
-        replace_text(run.folder.path / "ds_config.json", json.dumps(run.settings.deepspeed, indent=2) + "\n")
+        _record(run, point)
+
+
+def _record(run: Run, point: ResumePoint) -> None:
+    state = {"config": resolved_options(run), "deepspeed_config": run.settings.deepspeed}
+    resumed = point.source.run_state if point.source and point.is_own else {}
+    if resumed and run.is_over:
+        logger.warning("The run is at step %d already, so nothing is trained and no option applies.", run.progress.step)
+        state = resumed
+    write_record(run.folder.path, state, resumed)
+
+
+def _warn_of_endless_warm_up(run: Run) -> None:
+    own = {f"networks.{name}.schedule": each.schedule for name, each in run.config.networks.items() if each.schedule}
+    for option, schedule in ({"schedule": run.config.schedule} | own).items():
+        if (schedule.warmup_steps or 0) > run.total_steps:
+            logger.warning(
+                "The warm-up takes %d steps and the run only %d, so the learning rate never reaches its peak. Lower "
+                "--%s.warmup_steps, or the DeepSpeed file's warmup_num_steps.",
+                *(schedule.warmup_steps, run.total_steps, option),
+            )
 
 
 def _begin_mirroring(run: Run, point: ResumePoint) -> None:
@@ -177,4 +207,4 @@ def _begin_mirroring(run: Run, point: ResumePoint) -> None:
         and source.step not in run.holdings.mirrored_steps
     ):
         # Which of the mirror's steps is the best is not known yet, so this copy prunes none.
-        run.saver.uploader.offer(source, run.holdings.mirrored_steps)
+        run.saver.uploader.offer(source, Retention())

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import xxhash
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
 from dstrainer.errors import UserError
@@ -21,6 +21,8 @@ from dstrainer.task import BuildContext
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 _NOT_THE_MODEL = ("transformers_version", "_name_or_path", "use_cache")
+# Those that have no masked head to tell by.
+_ENCODERS = ("bert-generation",)
 _SAMPLES_A_FILE = 64
 _SAMPLE_BYTES = 1 << 14
 
@@ -60,9 +62,11 @@ class PretrainedLM:
             raise UserError(f"--task.model {self.name} is quantised. Give the model's 16- or 32-bit weights.")
         if context.shapes_only:
             with self._loading("config"):
-                return AutoModelForCausalLM.from_config(
+                model = AutoModelForCausalLM.from_config(
                     self.config, dtype=context.dtype, trust_remote_code=self.trust_remote_code
                 )
+            self._require_causal(model)
+            return model
         with context.loading():
             model = self._read_weights(context.dtype)
             # ZeRO-3 has put each shard in its place already.
@@ -77,12 +81,20 @@ class PretrainedLM:
         attention = model.config._attn_implementation or ""
         if "/" in attention:
             require_opt_in(attention)
+        self._require_causal(model)
         if lacking := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
             raise UserError(
                 f"--task.model {self.name} has no weights of the right shape for {len(lacking)} tensor(s) of "
                 f"{type(model).__name__}, such as {lacking[0]}. Give a complete model that fits its config.json."
             )
         return model
+
+    def _require_causal(self, model: Any) -> None:
+        if sees_later_tokens(model):
+            raise UserError(
+                f"--task.model {self.name} is not a causal model: in {type(model).__name__}, with this config.json, a "
+                "token attends to later ones, so the loss would fall by reading the answer. Give a decoder."
+            )
 
     def identity(self) -> dict[str, Any]:
         """Independent of where the files are. Call it after loading, when the weights have been downloaded."""
@@ -110,6 +122,23 @@ class PretrainedLM:
                 raise
             reason = " ".join(str(error).split())[:600]
             raise UserError(f"--task.model {self.name}: cannot load its {what}. {reason}") from None
+
+
+def sees_later_tokens(model: Any) -> bool:
+    """transformers gives encoders such as BERT a causal head without making their attention causal."""
+    config = model.config.get_text_config()
+    if getattr(config, "is_causal", True) is False or getattr(config, "use_bidirectional_attention", None) in (
+        True,
+        "all",
+    ):
+        return True
+    if getattr(config, "attn_type", None) == "bi":
+        return True
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING:
+        return not (
+            getattr(config, "is_decoder", False) or getattr(config, "causal", False) or config.is_encoder_decoder
+        )
+    return config.model_type in _ENCODERS and not config.is_decoder
 
 
 def _sampled_digest(files: list[Path]) -> str:
