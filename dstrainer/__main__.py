@@ -1,6 +1,6 @@
 import sys
 
-from dstrainer.cli import main
+from dstrainer.cli import program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(program())

@@ -10,11 +10,13 @@ from typing import Any, Literal, TypeVar
 from torch import nn
 
 from dstrainer.callbacks.base import Callback
-from dstrainer.callbacks.preemption import SignalWatch
+from dstrainer.callbacks.preemption import Preemption
 from dstrainer.callbacks.standard import attach_callbacks
+from dstrainer.callbacks.validation import Validation
 from dstrainer.config import TrainConfig
 from dstrainer.data.loader import Batch, load_batches
 from dstrainer.hub_kernels import make_hub_kernels_opt_in
+from dstrainer.launcher import launchers
 from dstrainer.run.feeding import advance, training_plans
 from dstrainer.run.meter import StepMeter, throughput
 from dstrainer.run.passes import evaluate
@@ -25,6 +27,7 @@ from dstrainer.run.summary import summarize
 from dstrainer.run.unreadable import count_unreadable
 from dstrainer.run.updating import Updater
 from dstrainer.run.wrap_up import wrap_up
+from dstrainer.signals import SignalWatch
 from dstrainer.task import Task
 
 logger = logging.getLogger(__name__)
@@ -52,47 +55,60 @@ class Trainer:
         make_hub_kernels_opt_in()
         self.task, self.config = task, config
         self._user_callbacks = list(callbacks)
+        # From a step's first forward pass until it is logged, the run's state is not one to save.
+        self._is_within_step = False
         self._recorded = dict(
             recorded or {"task": {"class_path": f"{type(task).__module__}.{type(task).__qualname__}"}}
         )
 
     def fit(self) -> Outcome:
         """Train to the end, to `stop_at_step` or until preempted, from the newest checkpoint if there is one."""
+        # They can be found only while they are there.
+        launchers()
         with ExitStack() as stack:
             signals = stack.enter_context(SignalWatch())
             run, source = stack.enter_context(open_run(self.task, self.config, self._recorded))
             self._run = run
-            states = source.run_state.get("callbacks", {}) if source else {}
-            validation, policy = attach_callbacks(run, [*self.task.callbacks(), *self._user_callbacks], signals, states)
+            users = [*self.task.callbacks(), *self._user_callbacks]
+            preemption, validation, policy = attach_callbacks(run, users, signals, source.run_state if source else {})
             logger.info("%s", summarize(run))
             for callback in run.callbacks.values():
                 callback.on_start(self)
                 stack.callback(callback.on_end, self)
             # State that cannot be stored should fail now, and not at the first save.
             run_state(run)
-            with closing(load_batches(run.train_data, training_plans(run), run.config.loader_workers)) as batches:
-                self._train(batches)
-            # The loop has done both already, unless it was preempted, dropped its last batch or had nothing to do.
-            if run.is_finished:
-                validation.validate(self)
+            try:
+                with closing(load_batches(run.train_data, training_plans(run), run.config.loader_workers)) as batches:
+                    self._train(batches, preemption, validation)
+                # The loop has validated and saved, unless it was preempted, dropped its last batch or had no step left.
+                if run.is_finished:
+                    validation.validate(self)
+            except Exception:
+                if not self._is_within_step:
+                    policy.save_after_error()
+                raise
             policy.save()
             wrap_up(run)
             return "finished" if run.is_finished else "preempted" if run.preempted_by else "stopped"
 
-    def _train(self, batches: Iterator[Batch]) -> None:
+    def _train(self, batches: Iterator[Batch], preemption: Preemption, validation: Validation) -> None:
         run, progress = self._run, self._run.progress
         updater = Updater(run, self.log)
+        self._is_within_step = False
         while not run.is_over:
             meter = StepMeter()
             with meter.timing("data_seconds"):
                 of_step = list(islice(batches, run.settings.accumulation))
             unreadable = count_unreadable(run, (batch.unreadable for batch in of_step))
+            self._is_within_step = True
             metrics = updater.step(of_step, meter)
             samples = advance(run)
             if metrics is None:
                 progress.dropped_batches += 1
-                if run.is_finished and not progress.step:
+                self._is_within_step = False
+                if updater.has_given_up or (run.is_finished and not progress.step):
                     raise updater.too_many_dropped()
+                preemption.agree()
                 continue
             progress.step += 1
             costs, tokens = meter.read(run, of_step)
@@ -103,6 +119,10 @@ class Trainer:
             metrics |= costs | {"skipped_steps": progress.skipped_steps} | unreadable
             if progress.step % run.config.log_every == 0 or run.is_finished:
                 self.log(metrics)
+            validation.note_step()
+            self._is_within_step = False
+            if updater.has_given_up:
+                raise updater.too_many_dropped()
             for callback in run.callbacks.values():
                 callback.on_step_end(self, metrics)
 

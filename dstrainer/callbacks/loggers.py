@@ -9,11 +9,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 from dstrainer.callbacks.base import Callback
 from dstrainer.durable import replace_text
 from dstrainer.errors import TrainingError, UserError
+from dstrainer.event_file import EventFile
 from dstrainer.run.snapshot import resolved_options
 from dstrainer.run.state import Run
 
@@ -28,15 +29,16 @@ class MetricsFile(Callback):
     def on_start(self, trainer: Trainer) -> None:
         """Lines from after the checkpoint describe steps that will be taken again. They move to a file of their own."""
         path = self.run.folder.metrics
-        lines = path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
+        # With surrogate escapes, a line that is not ours moves byte for byte.
+        lines = path.read_text(encoding="utf-8", errors="surrogateescape").splitlines() if path.exists() else []
         kept, discarded = "", ""
         for line in lines:
-            if self._is_history(line):
+            if line.isascii() and self._is_history(line):
                 kept += line + "\n"
             else:
                 discarded += line + "\n"
         if discarded:
-            with path.with_suffix(".discarded.jsonl").open("a", encoding="utf-8") as file:
+            with path.with_suffix(".discarded.jsonl").open("a", encoding="utf-8", errors="surrogateescape") as file:
                 file.write(discarded)
         replace_text(path, kept)
 
@@ -44,6 +46,9 @@ class MetricsFile(Callback):
         progress = self.run.progress
         try:
             record = json.loads(line)
+            if "skipped" in record:
+                # A run that is stopped while it skips has saved the count, and does not try those batches again.
+                return bool(record["skipped_steps"] <= progress.skipped_steps and record["step"] <= progress.step + 1)
             if "val_loss" in record and record["step"] == progress.step:
                 return progress.validated_step == progress.step
             return bool(progress.step and record["step"] <= progress.step)
@@ -73,19 +78,15 @@ def _numbers(record: Mapping[str, Any]) -> dict[str, float]:
 @dataclass
 class TensorBoard(Callback):
     run: Run
-    _writer: SummaryWriter = field(init=False)
+    _events: EventFile = field(init=False)
 
     def on_start(self, trainer: Trainer) -> None:
-        first_repeated_step = trainer.step and trainer.step + 1
-        self._writer = SummaryWriter(str(self.run.folder.path / "tensorboard"), purge_step=first_repeated_step)
+        self._events = EventFile(self.run.folder.path / "tensorboard")
+        self._events.hide_earlier_events(from_step=trainer.step and trainer.step + 1)
 
     def on_log(self, trainer: Trainer, record: Mapping[str, Any]) -> None:
-        for name, value in _numbers(record).items():
-            self._writer.add_scalar(name, value, record["step"])
-        self._writer.flush()
-
-    def on_end(self, trainer: Trainer) -> None:
-        self._writer.close()
+        if values := [Summary.Value(tag=name, simple_value=value) for name, value in _numbers(record).items()]:
+            self._events.add(record["step"], values)
 
 
 @dataclass

@@ -2,45 +2,18 @@
 
 from __future__ import annotations
 
-import signal
-import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from dstrainer.callbacks.base import Callback
-from dstrainer.data.loader import STOP_SIGNALS
-from dstrainer.launcher import departed_launcher, launchers
+from dstrainer.launcher import departed_launcher
 from dstrainer.run.state import Run
+from dstrainer.signals import SignalWatch
 
 if TYPE_CHECKING:
     from dstrainer.trainer import Trainer
-
-
-class SignalWatch:
-    """While entered, notes a stop signal instead of dying of it. A second Ctrl-C interrupts at once."""
-
-    def __init__(self) -> None:
-        self.started = time.monotonic()
-        self.received: list[signal.Signals] = []
-        self._previous: dict[signal.Signals, Any] = {}
-        # They can be found only while they are there.
-        launchers()
-
-    def __enter__(self) -> SignalWatch:
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-
-    def _note(self, number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in self.received:
-            raise KeyboardInterrupt
-        self.received.append(signal.Signals(number))
 
 
 @dataclass
@@ -51,6 +24,10 @@ class Preemption(Callback):
     def on_step_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
         if self._take_file("SAVE"):
             trainer.request_save()
+        self.agree()
+
+    def agree(self) -> None:
+        """Call on all ranks."""
         if self.run.preempted_by is None:
             self.run.preempted_by = next(filter(None, self.run.world.all_gather(self._own_reason())), None)
 

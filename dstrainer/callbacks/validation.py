@@ -24,22 +24,25 @@ class Validation(Callback):
         if self._put_off or (self.run.config.validation.at_start and trainer.step == 0):
             self.validate(trainer)
 
-    def on_step_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
-        config, samples = self.run.config.validation, self.run.progress.samples_seen
+    def note_step(self) -> None:
+        """Before any callback of the step: if one fails, the checkpoint that follows says that a validation is due."""
+        config, progress = self.run.config.validation, self.run.progress
         period = config.every_epochs * len(self.run.train_data.samples)
-        by_epoch = period and samples // period > self._samples_before // period
-        self._samples_before = samples
-        if self.run.is_finished or by_epoch or (config.every and trainer.step % config.every == 0):
-            if self.run.preempted_by:
-                self._put_off = True
-            else:
-                self.validate(trainer)
+        by_epoch = period and progress.samples_seen // period > self._samples_before // period
+        self._samples_before = progress.samples_seen
+        self._put_off = bool(self.run.is_finished or by_epoch or (config.every and progress.step % config.every == 0))
+
+    def on_step_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        if self._put_off and not self.run.preempted_by:
+            self.validate(trainer)
 
     def validate(self, trainer: Trainer) -> None:
         """At most once a step."""
         self._put_off = False
         if self.run.val_data is None or self.run.progress.validated_step == trainer.step:
             return
+        # If it fails, the checkpoint that follows leaves it to the resume.
+        self._put_off = True
         weights = self.run.config.validation.weights
         record: dict[str, float] = {}
         if weights != "ema":
@@ -47,8 +50,8 @@ class Validation(Callback):
         if weights != "model":
             with trainer.ema_weights():
                 record |= _prefixed("ema_val_" if weights == "both" else "val_", trainer.evaluate())
-        self.run.progress.validated_step = trainer.step
         trainer.log(record)
+        self.run.progress.validated_step, self._put_off = trainer.step, False
 
     def state_dict(self) -> dict[str, Any]:
         return {"put_off": True} if self._put_off else {}

@@ -17,6 +17,7 @@ from dstrainer.cli.options import parse_options
 from dstrainer.errors import TrainingError, UserError
 from dstrainer.hub_kernels import make_hub_kernels_opt_in
 from dstrainer.logs import console_logging
+from dstrainer.signals import SignalWatch
 
 _COMMANDS = {
     name: importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
@@ -28,6 +29,12 @@ class _Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """jsonargparse also calls this while it tries the members of a union type, and catches what it raises."""
         raise ArgumentError(None, message) from ex
+
+
+def program() -> int:
+    """`main` for a process that ends with it."""
+    SignalWatch.ignore_afterwards = True
+    return main()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

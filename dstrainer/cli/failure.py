@@ -28,6 +28,8 @@ def _status_and_message(error: BaseException, rank: int) -> tuple[int, str]:
         return MISTAKE if isinstance(error, UserError) else FAILED, f"error: {error}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
         return FAILED, f"error: rank {rank} cannot write: {error}. Make room, and run the same command to resume."
+    if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE):
+        return FAILED, f"error: a disk has failed rank {rank}: {error}. Check it, and run the same command to resume."
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED, "Interrupted. The checkpoints that were committed are whole."
     if cause := _lost_connection(error):

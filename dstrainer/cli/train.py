@@ -1,7 +1,6 @@
 """Train a task, or resume its run."""
 
 import os
-import signal
 import sys
 from dataclasses import fields
 from pathlib import Path
@@ -16,6 +15,7 @@ from dstrainer.cli.options import parse_options
 from dstrainer.config import TrainConfig
 from dstrainer.launcher import Placement, launchers
 from dstrainer.liveness import PeerWatch
+from dstrainer.signals import SignalWatch
 from dstrainer.task import Task
 from dstrainer.tasks import VIDEO_TASKS, CausalLM
 
@@ -72,16 +72,21 @@ def run_words(parser: ArgumentParser, words: list[str]) -> int:
 
     join_job(trainer.config.peer_timeout)
     watch = PeerWatch(trainer.config.peer_timeout)
-    # fit() handles these itself. Afterwards, one that another rank got first must not turn a saved run into a failure.
-    for number in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)
-    try:
-        outcome = trainer.fit()
-    except (Exception, KeyboardInterrupt) as error:
-        report_to_all(error, watch)
-    watch.close()
-    dist.destroy_process_group()
-    return PREEMPTED if outcome == "preempted" else 0
+    # Wider than fit()'s own: a signal that another rank got first must not turn a saved run into a failure.
+    with SignalWatch():
+        try:
+            outcome = trainer.fit()
+        except (Exception, KeyboardInterrupt) as error:
+            report_to_all(error, watch)
+        watch.close()
+        dist.destroy_process_group()
+    return PREEMPTED if outcome == "preempted" and not _would_be_restarted(trainer) else 0
+
+
+def _would_be_restarted(trainer: "Trainer") -> bool:
+    """torchrun restarts after any status but 0. That is right after a signal, as when a node is taken away."""
+    is_signalled = str(trainer._run.preempted_by).startswith(("SIG", "the end of"))
+    return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not is_signalled
 
 
 def _train_config(built: Namespace) -> TrainConfig:

@@ -30,10 +30,11 @@ def count_unreadable(run: Run, found: Iterable[Mapping[int, str]]) -> dict[str, 
     progress, samples = run.progress, run.train_data.samples
     known = set(progress.unreadable)
     new = {index: cause for index, cause in _gathered(run, found).items() if index not in known}
-    for index, cause in new.items():
+    for met, cause in enumerate(new.values(), len(known) + 1):
         logger.warning("Replaced by another sample: %s", cause)
-        progress.unreadable.append(index)
-        _check_share(samples, len(progress.unreadable), run.config.max_unreadable, cause)
+        _check_share(samples, met, run.config.max_unreadable, cause)
+    # Only now, or a run that has stopped for them would take them as accepted when it resumes.
+    progress.unreadable += new
     count = len(progress.unreadable) + len(_left_out(samples))
     return {"unreadable_samples": count} if count else {}
 

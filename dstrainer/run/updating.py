@@ -31,8 +31,6 @@ class Updater:
         for number, turn in enumerate(turns):
             metrics = self._take_turn(turn, number, batches, step_count, meter)
             self._dropped_in_a_row[turn] = 0 if metrics else self._dropped_in_a_row[turn] + 1
-            if self._dropped_in_a_row[turn] >= run.config.max_skipped_steps:
-                raise self.too_many_dropped()
             if metrics:
                 results.append(metrics | ({} if stated is None else {f"loss/{'+'.join(turn)}": metrics["loss"]}))
         if not results:
@@ -42,6 +40,10 @@ class Updater:
             "lr": results[0]["lr"],
             "grad_norm": math.hypot(*(metrics["grad_norm"] for metrics in results)),
         }
+
+    @property
+    def has_given_up(self) -> bool:
+        return max(self._dropped_in_a_row.values()) >= self.run.config.max_skipped_steps
 
     def too_many_dropped(self) -> TrainingError:
         return TrainingError(

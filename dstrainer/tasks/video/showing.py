@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -98,11 +98,11 @@ def _fetched(data: Any, index: int) -> Any:
 
 def _write(trainer: Trainer, files: Mapping[str, tuple[bytes, bytes]]) -> None:
     from tensorboard.compat.proto.summary_pb2 import Summary
-    from torch.utils.tensorboard import FileWriter
+
+    from dstrainer.event_file import EventFile
 
     # TensorBoard follows one file a folder, and torch's add_video needs moviepy.
-    with closing(FileWriter(str(trainer.output_dir / "tensorboard" / "samples"))) as board:
-        for name, (mp4, gif) in files.items():
-            replace_shared(trainer.output_dir / "samples" / f"step-{trainer.step:08d}" / f"{name}.mp4", mp4)
-            value = Summary.Value(tag=f"samples/{name}", image=Summary.Image(encoded_image_string=gif))
-            board.add_summary(Summary(value=[value]), trainer.step)
+    events = EventFile(trainer.output_dir / "tensorboard" / "samples")
+    for name, (mp4, gif) in files.items():
+        replace_shared(trainer.output_dir / "samples" / f"step-{trainer.step:08d}" / f"{name}.mp4", mp4)
+        events.add(trainer.step, [Summary.Value(tag=f"samples/{name}", image=Summary.Image(encoded_image_string=gif))])
