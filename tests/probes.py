@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import deepspeed
+import pytest
 import torch
 
 from cases import callback
 from dstrainer import Callback
 from dstrainer.checkpoint import shard_file, writer
+from dstrainer.optim.moments import Moments
 
 
 def probe(name, **init_args):
@@ -67,6 +69,26 @@ def load_dump(folder, moment, step):
             pieces.setdefault(key, {})[offset] = values
         joined[kind] = {key: torch.cat([parts[offset] for offset in sorted(parts)]) for key, parts in pieces.items()}
     return joined
+
+
+def assert_took_up_and_moved_on(folder, stopped, finished):
+    """A run with Dump has started from all the state that it had when it stopped, and has learned since."""
+    before, after = load_dump(folder, "end", stopped), load_dump(folder, "start", stopped)
+    for kind in ("masters", "ema", "steps"):
+        assert before[kind]
+        torch.testing.assert_close(after[kind], before[kind], rtol=0, atol=0)
+    # 8-bit blocks are cut anew on another world size.
+    assert _moment_norms(after) == pytest.approx(_moment_norms(before), rel=0.05)
+    last = load_dump(folder, "end", finished)["masters"]
+    assert max((last[key].float() - after["masters"][key].float()).abs().max() for key in last) > 1e-4
+
+
+def _moment_norms(dump):
+    squares = torch.zeros(2)
+    for _, offset, length, encoding, tensors in dump["moments"]:
+        squares += torch.stack([each.square().sum() for each in Moments(encoding, offset, length, tensors).decode()])
+    assert squares.all()
+    return squares.sqrt().tolist()
 
 
 @dataclass

@@ -106,7 +106,7 @@ def test_term_to_a_rank_and_its_loader_workers_saves_and_leaves(tmp_path):
 
 def test_a_term_that_comes_after_the_save_leaves_the_status_alone(tmp_path):
     options = RUN | {"output_dir": tmp_path, "callbacks": [probe("At", step=1, action="SIGTERM")]}
-    late = "import os, signal, sys; from dstrainer.cli import main; status = main(sys.argv[1:]);"
+    late = "import os, signal, sys; from dstrainer.cli import program; status = program();"
     late += "os.kill(os.getpid(), signal.SIGTERM); sys.exit(status)"
     [result] = launching.finish_ranks(launching.start_ranks(1, ["-c", late, "train", *words(options)]), 120)
     assert result.returncode == 75 and RunLog(tmp_path).checkpoints == [1], result.stdout
@@ -154,11 +154,11 @@ BASE = ["train", "--task.model=m", "--task.data=d"]
     [
         ([], "A command is needed"),
         (["trian"], "'trian' is not a command"),
-        (["train"], "--task.model"),
+        (["train"], "--task.model and --task.data must be given"),
         (["train", "--task", "no_such.Task"], "no_such"),
         ([*BASE, "--max_step", "3"], "--max_step is not an option. Did you mean --max_steps?"),
-        ([*BASE, "--task.seqlen", "3"], "seqlen"),
-        ([*BASE, "--max_steps", "many"], "max_steps"),
+        ([*BASE, "--task.seqlen", "3"], "--task.seqlen is not an option"),
+        ([*BASE, "--max_steps", "many"], "--max_steps is many; it must be of type int"),
         ([*BASE, "--optimizer.name", "sgd"], "adamw8bit"),
         ([*BASE, "--max_steps", "0", "--ema.decay", "1"], "--max_steps is 0; it must be at least 1.\n--ema.decay is 1"),
         ([*BASE, "--optimizer.betas", "0.9,0.95"], "Write it as '[a, b]'"),
@@ -169,7 +169,9 @@ BASE = ["train", "--task.model=m", "--task.data=d"]
 def test_mistakes_get_one_short_message(capsys, arguments, message):
     assert main(arguments) == 2
     error = capsys.readouterr().err
-    assert message in error and len(error.splitlines()) <= 14, error
+    assert error.startswith("error: ") and message in error, error
+    # Only the list of commands is longer.
+    assert len(error.partition("\nusage:")[0].splitlines()) <= (9 if "no_such" in message else 2), error
 
 
 def printed_config(capsys, *arguments):

@@ -19,6 +19,7 @@ from dstrainer.tasks.distill.options import Causal, LipSync
 from dstrainer.tasks.distill.rollout import Conditions, roll_out
 from dstrainer.tasks.video import flow
 from planning import plan_of
+from probes import assert_took_up_and_moved_on, probe
 from videos import REAL_CLIPS, as_run, built, frames_in, needs_real_clips, wan_options
 
 CPU = torch.device("cpu")
@@ -197,6 +198,7 @@ def jobs(demo):
 
 NAMES = ["dmd", "causal", "lips", "first stage"]
 LEAN = {"precision": "bf16", "deepspeed": "zero3_offload", "ema.decay": 0.9, "task.samples.count": 1}
+LEAN["callbacks"] = [probe("Dump")]
 
 
 @pytest.fixture(scope="module")
@@ -231,6 +233,7 @@ def test_an_8_bit_run_with_ema_resumes_in_mid_cycle_and_its_student_samples(demo
     run = RunLog(runs / f"lean {name}")
     assert train_here(jobs(demo)[name] | LEAN | {"output_dir": run.folder}) == "finished"
     assert run.steps_with("loss/student") == [1, 3]
+    assert_took_up_and_moved_on(run.folder, 1, 4)
     folder = demo / "speakers" / "val-0"
     given = [f"--video={folder}/sub_clip.mp4", f"--audio={folder}/audio.wav"] if name == "lips" else []
     assert main(["sample", str(run.folder / "final-ema"), str(tmp_path / "a.mp4"), "--prompt=a face", *given]) == 0

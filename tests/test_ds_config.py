@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 from pathlib import Path
 
@@ -236,6 +237,7 @@ def test_a_scheduler_block_gives_deepspeeds_rates(resolve, kind, params):
         theirs.step()
 
 
+OPTIONS = {"gradient_clipping": "max_grad_norm"}
 PATHS = [f"{block}.{key}".lstrip(".") for block, keys in KNOWN_KEYS.items() for key in keys]
 VALUES = st.sampled_from(["auto", "cpu", "", None, True, False, 0, 3, -1, 0.5, [], [1, "auto"], {}, {"enabled": True}])
 
@@ -255,7 +257,10 @@ def test_any_value_in_any_key_resolves_or_is_a_users_error(tmp_path_factory, val
     try:
         resolved = resolve_settings(TrainConfig(deepspeed=str(path)), 2, [])
     except UserError as error:
-        assert "any.json" in str(error) or "--" in str(error)
+        # It names the file, and a key that was given or the option that stands for it.
+        named = {part for each in values for part in each.split(".")} | {OPTIONS.get(each) for each in values}
+        assert named & set(re.findall(r"\w+", str(error))), error
+        assert "any.json" in str(error) or named & set(OPTIONS.values()), error
     else:
         assert resolved.accumulation * resolved.micro_batch_size * 2 >= resolved.global_batch_size
 

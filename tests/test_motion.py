@@ -21,10 +21,12 @@ from dstrainer.tasks.motion.augment import augment
 from dstrainer.tasks.motion.distances import choose_frames
 from dstrainer.tasks.motion.options import MILD, STRONG, Augmentation, FrameDistance, TransformerSize
 from dstrainer.tasks.video import flow
+from probes import assert_took_up_and_moved_on, probe
 from videos import REAL_CLIPS, as_run, built, frames_in, needs_real_clips, numbered, numbers_of, write_video
 
 SIZE = {"width": 24, "depth": 1, "heads": 2}
 LEAN = {"precision": "bf16", "deepspeed": "zero3_offload", "ema.decay": 0.9, "task.samples.count": 1}
+LEAN["callbacks"] = [probe("Dump")]
 
 
 def options_of(demo, **changes):
@@ -138,6 +140,7 @@ def test_layouts_agree_and_an_8_bit_run_resumes_and_transfers_motion(demo, tmp_p
     for name in ("loss", "val_loss", "code_std"):
         assert RunLog(tmp_path / "two").column(name) == pytest.approx(RunLog(tmp_path / "one").column(name), abs=1e-4)
     assert train_here(job | LEAN | {"output_dir": tmp_path / "lean"}) == "finished"
+    assert_took_up_and_moved_on(tmp_path / "lean", 2, 3)
     motion, still = write_video(tmp_path / "motion.mp4", numbered(24), 12), demo / "clips" / "val-0.mp4"
     assert (
         main(
@@ -157,13 +160,11 @@ def test_layouts_agree_and_an_8_bit_run_resumes_and_transfers_motion(demo, tmp_p
 
 @needs_real_clips
 def test_the_real_dinov2_on_a_real_clip(demo, tmp_path):
-    options = options_of(
-        demo, model="facebook/dinov2-small", data=str(REAL_CLIPS / "cockatoo.mp4"), val_data=None, height=56, width=56
-    )
-    train_here(
-        as_run(
-            "Motion", options, max_steps=3, global_batch_size=2, output_dir=tmp_path, **{"checkpoint.enabled": False}
-        )
-    )
-    first, *_, last = RunLog(tmp_path).column("loss")
-    assert math.isfinite(last) and last != first and min(RunLog(tmp_path).column("code_std")) > 0.001
+    clip = str(REAL_CLIPS / "cockatoo.mp4")
+    options = options_of(demo, model="facebook/dinov2-small", data=clip, val_data=clip, height=56, width=56)
+    run = as_run("Motion", options, max_steps=3, global_batch_size=2, output_dir=tmp_path)
+    train_here(run | {"checkpoint.enabled": False, "validation.at_start": True})
+    # Validation draws the same frames and noise each time.
+    before, after = RunLog(tmp_path).column("val_loss")
+    assert after < 0.999 * before
+    assert min(RunLog(tmp_path).column("code_std")) > 0.001

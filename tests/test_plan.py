@@ -39,7 +39,12 @@ def test_the_parts_follow_the_layout(large):
     assert alone["parts"]["device"]["weights"] == pytest.approx(2 * count, 0.01)
     shared = plan_of(large | {"deepspeed": "zero3_offload", "ranks": 8, "ranks_per_node": 4})
     assert shared["parts"]["device"]["weights"] == pytest.approx(2 * count / 8, 0.01)
-    assert 4 * count < shared["node_host_bytes"] <= 4 * shared["host_bytes"]
+    # Each rank's peak is the mapped model at start-up, which a node holds once. The node's is its ranks' state.
+    own = shared["parts"]["host"]
+    assert shared["host_bytes"] == pytest.approx(own["process"] + 2 * count, 0.01)
+    state = own["masters"] + own["gradients"] + own["moments"]
+    assert state == pytest.approx(8.03 * count / 8, 0.03)
+    assert shared["node_host_bytes"] == pytest.approx(4 * (own["process"] + state), 0.01)
 
 
 def test_activations_follow_the_batch_and_where_they_are_kept(large):

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+import yaml
 from diffusers import WanPipeline, WanTransformer3DModel
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -16,6 +17,7 @@ from dstrainer import UserError
 from dstrainer.cli import main
 from dstrainer.tasks import video_flow
 from planning import plan_of
+from probes import assert_took_up_and_moved_on, probe
 from videos import as_run, frames_in, numbered, wan_options, write_video
 
 STYLES = ["wan", "wan-2.2"]
@@ -38,7 +40,7 @@ def job(demo, task, style="wan", **options):
 
 def eight_bit(demo, task, style):
     options = job(demo, task, style, samples={"count": 1, "steps": 2})
-    return options | {"precision": "bf16", "ema.decay": 0.9, "deepspeed": "zero3_offload"}
+    return options | {"precision": "bf16", "ema.decay": 0.9, "deepspeed": "zero3_offload", "callbacks": [probe("Dump")]}
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +78,8 @@ def test_an_8_bit_run_resumes_on_another_world_size_exports_and_samples(demo, ru
         == "finished"
     )
     assert run.column("loss") == pytest.approx(RunLog(runs / task / style / "two").column("loss"), rel=0.1)
-    assert all(frames_in(video).shape[0] == 9 for video in run.folder.glob("samples/step-00000004/*.mp4"))
+    assert_took_up_and_moved_on(run.folder, 2, 4)
+    assert {len(frames_in(video)) for video in run.folder.glob("samples/step-00000004/*.mp4")} == {9}
     assert main(["export", str(run.folder), str(tmp_path / "model"), "--weights=ema", "--dtype=bf16"]) == 0
     given = "--image" if task == "VideoFlow" else "--video"
     assert (
@@ -208,9 +211,20 @@ def test_plan_gives_figures_for_the_real_shape(wan_5b, recipe, billions):
             "accelerator": "cuda",
         }
     )
-    print(recipe, plan["device_bytes"] / 2**30, plan["node_host_bytes"] / 2**30, plan["checkpoint_bytes"] / 2**30)
-    assert sum(each["trained"] for each in plan["networks"].values()) / 1e9 == pytest.approx(billions, abs=0.01)
+    count = sum(each["trained"] for each in plan["networks"].values())
+    assert count / 1e9 == pytest.approx(billions, abs=0.01)
     assert plan["activations_counted"], plan["activations_problem"]
+    options = yaml.safe_load((RECIPES / f"{recipe}.yaml").read_text())
+    # Masters, 8-bit moments and the EMA, in bytes per parameter.
+    ema = 4 if options.get("ema", {}).get("decay") else 0
+    assert plan["checkpoint_bytes"] / count == pytest.approx(6.03 + ema, abs=0.05)
+    device = plan["parts"]["device"]
+    weights = 2 * count / (8 if "zero3" in plan["deepspeed"] else 1)
+    assert device["weights"] == pytest.approx(weights, rel=0.02)
+    assert weights + device["activations"] <= plan["device_bytes"] <= sum(device.values())
+    assert device["activations"] > 2**27
+    processes = 8 * (1 + options.get("loader_workers", 0)) * plan["parts"]["host"]["process"]
+    assert plan["node_host_bytes"] == pytest.approx((8.2 + ema) * count + processes, rel=0.05)
 
 
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*_tiny.yaml")), ids=lambda path: path.stem)
