@@ -85,6 +85,9 @@ class InitialWeights:
         with self._world.together():
             if wide and self._disks.is_keeper:
                 self.close()
+                if not all(tensor.is_cpu for tensor in wide.values()):
+                    # They are read on a stream of their own.
+                    torch.accelerator.synchronize()
                 try:
                     record = write_shard(self._spill, wide)
                 except OSError as error:
