@@ -142,10 +142,11 @@ _TOP_LEVEL_TYPES: list[tuple[str, Callable[[Any], bool], str]] = [
         "steps_per_print gradient_predivide_factor vocabulary_size sequence_parallel_size data_parallel_size",
     ),
     (
-        "a name",
-        lambda value: isinstance(value, str),
-        "communication_data_type seq_parallel_communication_data_type gradient_allreduce_op",
+        "fp16, bf16 or fp32",
+        lambda value: str(value).lower() in ("fp16", "bf16", "fp32"),
+        "communication_data_type seq_parallel_communication_data_type",
     ),
+    ("mean", lambda value: isinstance(value, str), "gradient_allreduce_op"),
     (f"one of {', '.join(_LOG_LEVELS)}", lambda value: str(value).lower() in _LOG_LEVELS, "log_level"),
     (
         "a block in braces",
