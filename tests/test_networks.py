@@ -95,7 +95,8 @@ def test_one_turn_that_keeps_failing_ends_the_run_though_the_other_learns(tmp_pa
     options = {"task.rhythm": "both", "task.poisoned": True, "max_skipped_steps": 2, "output_dir": tmp_path}
     with pytest.raises(TrainingError, match="2 steps in a row"):
         train_here(DUEL | options)
-    assert RunLog(tmp_path).steps_with("loss/critic") == [1, 2, 3]
+    assert RunLog(tmp_path).steps_with("loss/critic") == [1, 2, 3, 4]
+    assert RunLog(tmp_path).checkpoints == [4]
     assert RunLog(tmp_path).column("skipped") == ["in the turn of generator, the loss is not finite"] * 2
 
 
