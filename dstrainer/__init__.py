@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from dstrainer.callbacks.base import Callback
 from dstrainer.config import TrainConfig
 from dstrainer.errors import TrainingError, UnreadableSample, UserError
-from dstrainer.task import BuildContext, Loss, Step, Task
+from dstrainer.task import BuildContext, Loss, Samples, Step, Task
 
 if TYPE_CHECKING:
     from dstrainer.trainer import Trainer
@@ -15,6 +15,7 @@ __all__ = [
     "BuildContext",
     "Callback",
     "Loss",
+    "Samples",
     "Step",
     "Task",
     "TrainConfig",
