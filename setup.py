@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
 SOURCES = Path("dstrainer/optim/csrc")
 
@@ -27,4 +27,9 @@ KERNEL = Extension(
 )
 
 if __name__ == "__main__":
-    setup(ext_modules=[KERNEL], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+    setup(
+        # The presets lie in ds_configs/, at the top of the checkout.
+        packages=[*find_packages(include=["dstrainer", "dstrainer.*"]), "dstrainer.ds_configs"],
+        ext_modules=[KERNEL],
+        options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    )

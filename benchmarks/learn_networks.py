@@ -21,17 +21,17 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from dstrainer.config import NetworkConfig, OptimizerConfig
-from dstrainer.data.video.writing import as_mp4
-from dstrainer.demo import encoders
+from dstrainer.data.video.encode import as_mp4
+from dstrainer.demo import tiny_encoders
 from dstrainer.demo.clips import speaker
-from dstrainer.demo.folder import write_speakers
-from dstrainer.demo.wan import write_tiny_wan
+from dstrainer.demo.tiny_wan import write_tiny_wan
+from dstrainer.demo.write_folder import write_speakers
+from dstrainer.models.sharded_loading import plain_context
 from dstrainer.tasks import Distill, Motion, VideoFlow
 from dstrainer.tasks.distill.options import Causal, LipSync
 from dstrainer.tasks.distill.rollout import Conditions, roll_out
 from dstrainer.tasks.motion.options import Augmentation, TransformerSize
-from dstrainer.tasks.video import flow
-from dstrainer.tasks.video.loading import plain_context
+from dstrainer.tasks.video import flow_matching
 from large_llama import report
 from tiny_runs import train, widen
 
@@ -82,7 +82,9 @@ def distill(folder: Path, seeds: list[int]) -> Iterator[Outcome]:
             held_out.shape[1:],
         )
         with torch.no_grad():
-            of_teacher = flow.euler(partial(given.call, network), flow.draw_noise(noises, shape, task.device), [1, 0])
+            of_teacher = flow_matching.euler(
+                partial(given.call, network), flow_matching.draw_noise(noises, shape, task.device), [1, 0]
+            )
             network.load_state_dict(load_file(student / "final/student/diffusion_pytorch_model.safetensors"))
             of_student = roll_out(network, given, noises, shape, task.student_times, Causal())
         yield (
@@ -150,8 +152,8 @@ def motion(folder: Path, seeds: list[int]) -> Iterator[Outcome]:
             clips.append(gliding_disc(draws))
             (folder / split / f"{number}.mp4").write_bytes(as_mp4(clips[-1], 6))
     torch.manual_seed(0)
-    encoders.write_tiny_dino(folder / "dino", patch_size=16)
-    encoders.write_tiny_autoencoder(folder / "vae", torch.stack(clips[:512])[:, :, 0], 200)
+    tiny_encoders.write_tiny_dino(folder / "dino", patch_size=16)
+    tiny_encoders.write_tiny_autoencoder(folder / "vae", torch.stack(clips[:512])[:, :, 0], 200)
     files = {"model": "dino", "vae": "vae", "data": "train", "val_data": "val"}
     options: dict[str, Any] = {name: str(folder / file) for name, file in files.items()}
     options |= {

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 
-from dstrainer.data.video.decoding import Media, probe, read_frames
+from dstrainer.data.video.decode import Media, probe, read_frames
+from dstrainer.data.video.encode import as_mp4, to_float
 from dstrainer.data.video.options import Clips
-from dstrainer.data.video.writing import as_mp4, to_float
-from dstrainer.demo.wan import write_tiny_wan
+from dstrainer.demo.tiny_wan import write_tiny_wan
 from dstrainer.tasks import LatentUpsampler, UnifiedVideoFlow, VideoFlow
 from large_llama import report
 from tiny_runs import train

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import torch
 
-from dstrainer.checkpoint.index import Index, decode_index, encode_index, overlaps, shard_name, to_runs
-from dstrainer.checkpoint.matching import windows
-from dstrainer.checkpoint.shard_file import FileRecord, checked_span
-from dstrainer.checkpoint.source import TensorInfo
+from dstrainer.checkpoint.formats.native.index import Index, decode_index, encode_index, overlaps, shard_name, to_runs
+from dstrainer.checkpoint.formats.native.shard_file import FileRecord, checked_span
+from dstrainer.checkpoint.load.match_names import windows
+from dstrainer.tensors.info import TensorInfo
 from large_llama import report
 
 WIDTH, HIDDEN, LAYERS, VOCABULARY = 5120, 13_824, 40, 152_064

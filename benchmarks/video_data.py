@@ -17,12 +17,12 @@ import av
 import numpy as np
 import torch
 
-from dstrainer.data.video.clip_set import ClipSet, Part
-from dstrainer.data.video.cutting import Cut, Cutter
+from dstrainer.data.video.clip_sampler import Cut, Cutter
+from dstrainer.data.video.dataset import ClipSet, Part
+from dstrainer.data.video.encode import as_mp4
 from dstrainer.data.video.manifest import read_rows
 from dstrainer.data.video.options import Clips
-from dstrainer.data.video.writing import as_mp4
-from dstrainer.demo.wan import write_tiny_wan
+from dstrainer.demo.tiny_wan import write_tiny_wan
 from dstrainer.tasks import VideoFlow
 from large_llama import report
 from learn_video import REAL_CLIPS

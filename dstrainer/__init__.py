@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
-from dstrainer.callbacks.base import Callback
+from dstrainer.api.callback import Callback
+from dstrainer.api.task import BuildContext, Loss, Samples, Step, Task
 from dstrainer.config import TrainConfig
 from dstrainer.errors import TrainingError, UnreadableSample, UserError
-from dstrainer.task import BuildContext, Loss, Samples, Step, Task
+from dstrainer.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from dstrainer.trainer import Trainer
+    from dstrainer.training.trainer import Trainer
 
-__version__ = "0.1.0"
 __all__ = [
     "BuildContext",
     "Callback",
@@ -29,7 +29,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Trainer brings in torch and DeepSpeed, which take seconds to import.
     if name == "Trainer":
-        from dstrainer.trainer import Trainer
+        from dstrainer.training.trainer import Trainer
 
         return Trainer
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

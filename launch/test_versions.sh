@@ -7,22 +7,22 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 core_tests=(
-    tests/test_activations.py
-    tests/test_bus_traffic.py
-    tests/test_causal_lm.py
-    tests/test_checkpoint_format.py
-    tests/test_deepspeed_contract.py
-    tests/test_device.py
-    tests/test_ema.py
-    tests/test_export.py
-    tests/test_host_adamw.py
-    tests/test_hub_kernels.py
-    tests/test_lean_offload.py
-    tests/test_parity.py
-    tests/test_plan.py
-    tests/test_resume.py
-    tests/test_simulated_device.py
-    tests/test_video_runs.py
+    tests/zero/test_activations.py
+    tests/zero/test_bus_traffic.py
+    tests/tasks/test_causal_lm.py
+    tests/checkpoint/test_checkpoint_format.py
+    tests/zero/test_deepspeed_contract.py
+    tests/integration/test_device.py
+    tests/update/test_ema.py
+    tests/export/test_export.py
+    tests/optim/test_host_adamw.py
+    tests/utils/test_hub_kernels.py
+    tests/zero/test_lean_offload.py
+    tests/integration/test_parity.py
+    tests/plan/test_plan.py
+    tests/training/test_resume.py
+    tests/integration/test_simulated_device.py
+    tests/tasks/test_video_runs.py
 )
 
 lower_bound() {

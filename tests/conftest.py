@@ -33,7 +33,7 @@ def language_job(tmp_path_factory):
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
     """What `dstrainer demo-data` makes, with fewer clips and autoencoders that have learned nothing."""
-    from dstrainer.demo.folder import write_demo
+    from dstrainer.demo.write_folder import write_demo
 
     write_demo(folder := tmp_path_factory.mktemp("demo"), (6, 3), vae_steps=0)
     return folder

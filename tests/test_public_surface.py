@@ -18,11 +18,11 @@ import dstrainer.optim
 import dstrainer.optim.quantize
 import dstrainer.tasks
 from dstrainer.cli import command_parser
-from dstrainer.cli.options import parse_options
+from dstrainer.cli.parsing import parse_options
 
 ROOT = Path(__file__).parents[1]
-FROZEN = Path(__file__).with_name("public_surface.txt")
-SIGNATURES = Path(__file__).with_name("public_signatures.txt")
+FROZEN = ROOT / "tests" / "fixtures" / "public_surface.txt"
+SIGNATURES = ROOT / "tests" / "fixtures" / "public_signatures.txt"
 COMMANDS = ("train", "plan", "export", "inspect", "doctor", "cache", "sample", "demo-data")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

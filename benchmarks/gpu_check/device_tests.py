@@ -1,4 +1,4 @@
-"""The part that runs tests/test_device.py."""
+"""The part that runs tests/integration/test_device.py."""
 
 from collections import Counter
 from pathlib import Path
@@ -13,7 +13,7 @@ _GRACE_SECONDS = 10
 
 def run_device_tests(workspace: Workspace, part: Part, deadline: float) -> None:
     file = workspace.folder / "tests.xml"
-    selection = ["tests/test_device.py", "-k", "simulated" if workspace.simulated else "cuda"]
+    selection = ["tests/integration/test_device.py", "-k", "simulated" if workspace.simulated else "cuda"]
     options = ["--verbose", "--durations=5", f"--junitxml={file}", f"--basetemp={workspace.folder / 'tests'}"]
     outcome = workspace.python(
         ["-m", "pytest", *selection, *options], deadline - _GRACE_SECONDS, grace_seconds=_GRACE_SECONDS

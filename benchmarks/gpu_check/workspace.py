@@ -142,7 +142,7 @@ class Workspace:
         return environment | {
             # DeepSpeed's builds look for ninja here.
             "PATH": os.pathsep.join([str(self._venv / "bin"), sysconfig.get_path("scripts"), os.environ["PATH"]]),
-            "PYTHONPATH": os.pathsep.join([str(self._source), str(self._source / "tests")]),
+            "PYTHONPATH": os.pathsep.join([str(self._source), str(self._source / "tests" / "support")]),
             "PYTHONUNBUFFERED": "1",
             "PYTHONFAULTHANDLER": "1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",

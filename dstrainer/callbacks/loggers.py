@@ -7,26 +7,23 @@ import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from dstrainer.callbacks.base import Callback
-from dstrainer.durable import replace_text
+from dstrainer.api.callback import Callback, TrainerView
 from dstrainer.errors import TrainingError, UserError
-from dstrainer.event_file import EventFile
-from dstrainer.run.snapshot import resolved_options
-from dstrainer.run.state import Run
-
-if TYPE_CHECKING:
-    from dstrainer.trainer import Trainer
+from dstrainer.training.checkpointing.snapshot import resolved_options
+from dstrainer.training.state import Run
+from dstrainer.utils.atomic_files import replace_text
+from dstrainer.utils.tensorboard_events import EventFile
 
 
 @dataclass
 class MetricsFile(Callback):
     run: Run
 
-    def on_start(self, trainer: Trainer) -> None:
+    def on_start(self, trainer: TrainerView) -> None:
         """Lines from after the checkpoint describe steps that will be taken again. They move to a file of their own."""
         path = self.run.folder.metrics
         # With surrogate escapes, a line that is not ours moves byte for byte.
@@ -55,7 +52,7 @@ class MetricsFile(Callback):
         except (KeyError, TypeError, ValueError):
             return False
 
-    def on_log(self, trainer: Trainer, record: Mapping[str, Any]) -> None:
+    def on_log(self, trainer: TrainerView, record: Mapping[str, Any]) -> None:
         # JSON has no NaN.
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
         try:
@@ -80,11 +77,11 @@ class TensorBoard(Callback):
     run: Run
     _events: EventFile = field(init=False)
 
-    def on_start(self, trainer: Trainer) -> None:
+    def on_start(self, trainer: TrainerView) -> None:
         self._events = EventFile(self.run.folder.path / "tensorboard")
         self._events.hide_earlier_events(from_step=trainer.step and trainer.step + 1)
 
-    def on_log(self, trainer: Trainer, record: Mapping[str, Any]) -> None:
+    def on_log(self, trainer: TrainerView, record: Mapping[str, Any]) -> None:
         if values := [Summary.Value(tag=name, simple_value=value) for name, value in _numbers(record).items()]:
             self._events.add(record["step"], values)
 
@@ -95,7 +92,7 @@ class WeightsAndBiases(Callback):
     _id: str = field(default_factory=lambda: secrets.token_hex(8))
     _session: Any = None
 
-    def on_start(self, trainer: Trainer) -> None:
+    def on_start(self, trainer: TrainerView) -> None:
         try:
             import wandb
         except ImportError:
@@ -115,11 +112,11 @@ class WeightsAndBiases(Callback):
         # W&B's own step cannot go back, as a resume may.
         self._session.define_metric("*", step_metric="step")
 
-    def on_log(self, trainer: Trainer, record: Mapping[str, Any]) -> None:
+    def on_log(self, trainer: TrainerView, record: Mapping[str, Any]) -> None:
         if numbers := _numbers(record):
             self._session.log({"step": record["step"], **numbers})
 
-    def on_end(self, trainer: Trainer) -> None:
+    def on_end(self, trainer: TrainerView) -> None:
         self._session.finish()
 
     def state_dict(self) -> dict[str, Any]:

@@ -3,13 +3,10 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dstrainer.callbacks.base import Callback
+from dstrainer.api.callback import Callback, TrainerView
 from dstrainer.errors import UserError
-
-if TYPE_CHECKING:
-    from dstrainer.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -35,17 +32,17 @@ class Profiler(Callback):
             raise UserError(f"{self}: skip must be at least 0, and steps at least 1.")
         self._profile: Any = None
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: TrainerView) -> None:
         self._start_after = trainer.step + self.skip
         self._follow(trainer)
 
-    def on_step_end(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
+    def on_step_end(self, trainer: TrainerView, metrics: Mapping[str, float]) -> None:
         self._follow(trainer)
 
-    def on_end(self, trainer: "Trainer") -> None:
+    def on_end(self, trainer: TrainerView) -> None:
         self._write(trainer)
 
-    def _follow(self, trainer: "Trainer") -> None:
+    def _follow(self, trainer: TrainerView) -> None:
         from torch.profiler import profile
 
         if trainer.step == self._start_after and (self.all_ranks or trainer.rank == 0):
@@ -54,7 +51,7 @@ class Profiler(Callback):
         elif trainer.step == self._start_after + self.steps:
             self._write(trainer)
 
-    def _write(self, trainer: "Trainer") -> None:
+    def _write(self, trainer: TrainerView) -> None:
         profile, self._profile = self._profile, None
         if profile is None:
             return

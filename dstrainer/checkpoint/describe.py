@@ -1,14 +1,14 @@
 """What `dstrainer inspect` says about a source."""
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 from tqdm import tqdm
 
-from dstrainer.checkpoint.matching import of_networks
+from dstrainer.checkpoint.formats.deepspeed.model_states import UNSAVED
 from dstrainer.checkpoint.source import Source
-from dstrainer.checkpoint.stock.model_states import UNSAVED
+from dstrainer.tensors.info import of_networks
+from dstrainer.utils.text import aligned
 
 
 def describe(source: Source) -> dict[str, Any]:
@@ -55,8 +55,3 @@ def as_text(description: dict[str, Any]) -> str:
             f"{network['tensors']} tensors; optimizer state: {state or 'none'}"
         )
     return aligned(rows)
-
-
-def aligned(rows: Mapping[str, object]) -> str:
-    width = max(map(len, rows))
-    return "\n".join(f"{label:<{width}}  {value}" for label, value in rows.items())

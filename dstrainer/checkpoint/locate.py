@@ -3,13 +3,13 @@
 import logging
 from pathlib import Path
 
-from dstrainer.checkpoint.index import INDEX_NAME, shard_name
-from dstrainer.checkpoint.mirror import Mirror, is_url
-from dstrainer.checkpoint.reader import Checkpoint
-from dstrainer.checkpoint.shelf import FOLDER_NAME, Shelf, step_of
+from dstrainer.checkpoint.directory import FOLDER_NAME, Shelf, step_of
+from dstrainer.checkpoint.formats.deepspeed.find import open_deepspeed
+from dstrainer.checkpoint.formats.native.index import INDEX_NAME, shard_name
+from dstrainer.checkpoint.formats.native.reader import Checkpoint
+from dstrainer.checkpoint.formats.plain_weights import open_weights
 from dstrainer.checkpoint.source import Source
-from dstrainer.checkpoint.stock.folders import open_deepspeed
-from dstrainer.checkpoint.weights_file import open_weights
+from dstrainer.checkpoint.storage.mirror import Mirror, is_url
 from dstrainer.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -1,46 +1,15 @@
 """What every stored form of a run offers, whoever wrote it. Reading needs no process group."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
-from dstrainer.optim.moments import Encoding, Moments
-
-Role = Literal["trained", "frozen", "buffer"]
-
-# The network that the tensors of a format without network names belong to.
-DEFAULT_NETWORK = "model"
-
-
-def tensor_key(network: str, name: str) -> str:
-    return f"{network}/{name}"
-
-
-def split_key(key: str) -> tuple[str, str]:
-    """The network and the tensor's name within it."""
-    network, _, name = key.partition("/")
-    return network, name
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    """One parameter or buffer. `aliases` are the keys of the tensors that are tied to it."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    role: Role
-    aliases: tuple[str, ...] = ()
-    # None where the tensor has no optimizer state.
-    encoding: Encoding | None = None
-    optimizer_step: int = 0
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
+from dstrainer.optim.moments import Moments
+from dstrainer.tensors.info import TensorInfo
+from dstrainer.tensors.keys import split_key
 
 
 @dataclass(kw_only=True)

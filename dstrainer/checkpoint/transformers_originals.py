@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from dstrainer.checkpoint.formats.plain_weights import open_weights
 from dstrainer.checkpoint.originals import Original, loses_bits
-from dstrainer.checkpoint.source import DEFAULT_NETWORK, Source, tensor_key
-from dstrainer.checkpoint.weights_file import open_weights
+from dstrainer.checkpoint.source import Source
+from dstrainer.tensors.keys import DEFAULT_NETWORK, tensor_key
 
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.\w+)(?=\.)")
 

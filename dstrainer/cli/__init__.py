@@ -11,13 +11,13 @@ from typing import NoReturn
 
 from jsonargparse import ArgumentError, ArgumentParser
 
-import dstrainer
-from dstrainer.cli.failure import INTERRUPTED, report_alone
-from dstrainer.cli.options import parse_options
+from dstrainer.cli.exit_status import INTERRUPTED, report_alone
+from dstrainer.cli.parsing import parse_options
 from dstrainer.errors import TrainingError, UserError
-from dstrainer.hub_kernels import make_hub_kernels_opt_in
-from dstrainer.logs import console_logging
-from dstrainer.signals import SignalWatch
+from dstrainer.utils.hub_kernels import make_hub_kernels_opt_in
+from dstrainer.utils.logging import console_logging
+from dstrainer.utils.signals import SignalWatch
+from dstrainer.version import __version__
 
 _COMMANDS = {
     name: importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
@@ -68,7 +68,7 @@ def command_parser(name: str) -> ArgumentParser:
 def _dispatch(words: list[str]) -> int:
     name = words[0] if words else None
     if name in ("-h", "--help", "--version"):
-        print(f"dstrainer {dstrainer.__version__}" if name == "--version" else _overview())
+        print(f"dstrainer {__version__}" if name == "--version" else _overview())
         return 0
     if name not in _COMMANDS:
         raise UserError(f"{'A command is needed' if name is None else f'{name!r} is not a command'}.\n{_overview()}")
@@ -83,4 +83,5 @@ def _dispatch(words: list[str]) -> int:
 
 def _overview() -> str:
     commands = "\n".join(f"  {name:<9} {module.__doc__}" for name, module in _COMMANDS.items())
-    return f"usage: dstrainer COMMAND [--help] ...\n\n{dstrainer.__doc__}\n\ncommands:\n{commands}"
+    purpose = "Memory-optimized training on DeepSpeed ZeRO."
+    return f"usage: dstrainer COMMAND [--help] ...\n\n{purpose}\n\ncommands:\n{commands}"

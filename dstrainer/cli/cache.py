@@ -4,7 +4,7 @@ from jsonargparse import ArgumentParser
 
 from dstrainer.cli import train
 from dstrainer.errors import UserError
-from dstrainer.logs import console_logging
+from dstrainer.utils.logging import console_logging
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def run_words(parser: ArgumentParser, words: list[str]) -> int:
     if not getattr(options.task, "cache", None):
         raise UserError("Give a task on Wan's latents, such as --task VideoFlow, and a folder as --task.cache.")
 
-    from dstrainer.tasks.video.filling import fill_cache
+    from dstrainer.tasks.video.precompute_latents import fill_cache
 
     with console_logging(speak=True):
         fill_cache(options.task, config.loader_workers)

@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> int:
         raise UserError(f"{folder} is not empty. Give a new folder, or remove this one.")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
-    from dstrainer.demo.folder import write_demo
+    from dstrainer.demo.write_folder import write_demo
 
     try:
         write_demo(folder)

@@ -15,8 +15,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from dstrainer.doctor.findings import examine
-    from dstrainer.hostfile import read_hostfile
+    from dstrainer.distributed.hostfile import read_hostfile
+    from dstrainer.doctor.checks import examine
 
     if (arguments.timeout or 0) < 1 or not 0 < (arguments.master_port or 0) < 2**16:
         raise UserError("--timeout must be at least 1, and --master_port from 1 to 65535.")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from dstrainer.checkpoint.export.options import ExportOptions
 from dstrainer.errors import UserError
+from dstrainer.export.options import ExportOptions
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -36,10 +36,10 @@ def run(arguments: Namespace) -> int:
     if arguments.stage is not None and arguments.format == "safetensors":
         raise UserError("--stage applies to --format deepspeed-universal only. Add that, or leave --stage out.")
 
-    from dstrainer.checkpoint.export.model import export_safetensors
-    from dstrainer.checkpoint.export.universal import export_universal
     from dstrainer.checkpoint.locate import open_source
-    from dstrainer.checkpoint.mirror import as_place
+    from dstrainer.checkpoint.storage.mirror import as_place
+    from dstrainer.export.to_deepspeed_universal import export_universal
+    from dstrainer.export.to_safetensors import export_safetensors
 
     # Collecting torch's objects at exit would be a tenth of a small export's time.
     atexit.register(gc.freeze)

@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from dstrainer.checkpoint.describe import as_text, describe
     from dstrainer.checkpoint.locate import open_source
-    from dstrainer.checkpoint.mirror import as_place
+    from dstrainer.checkpoint.storage.mirror import as_place
 
     source = open_source(as_place(arguments.checkpoint))
     if arguments.verify:

@@ -9,8 +9,8 @@ from jsonargparse import ArgumentParser, Namespace
 
 from dstrainer.cli import train
 from dstrainer.errors import UserError
-from dstrainer.logs import console_logging
-from dstrainer.plan.sizes import parse_size
+from dstrainer.utils.logging import console_logging
+from dstrainer.utils.sizes import parse_size
 
 _MOST_RANKS = 1 << 20
 _OWN_OPTIONS = {

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser
 
-from dstrainer.cli.options import parse_options
+from dstrainer.api.task import Task
+from dstrainer.cli.parsing import parse_options
 from dstrainer.errors import UserError
-from dstrainer.logs import console_logging
-from dstrainer.task import Task
 from dstrainer.tasks import require_video_extra
+from dstrainer.utils.logging import console_logging
 
 logger = logging.getLogger(__name__)
 
@@ -48,10 +48,10 @@ def run_words(parser: ArgumentParser, words: list[str]) -> int:
     if out.suffix.lower() != ".mp4" or out.exists():
         raise UserError(f"{out} {'exists' if out.exists() else 'does not end in .mp4'}. Give the name of a new .mp4.")
 
-    from dstrainer.data.video.writing import as_mp4
-    from dstrainer.durable import replace_shared
-    from dstrainer.tasks.video.exported import described_task, generate_from
+    from dstrainer.data.video.encode import as_mp4
+    from dstrainer.tasks.video.sample_from_export import described_task, generate_from
     from dstrainer.tasks.video.task import Request
+    from dstrainer.utils.atomic_files import replace_shared
 
     options = parser.instantiate(
         parse_options(parser, [f"--task={json.dumps(described_task(export))}", *changes, *others])

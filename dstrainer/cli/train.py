@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
-from dstrainer.callbacks.base import Callback
-from dstrainer.cli.failure import PREEMPTED, report_to_all
-from dstrainer.cli.options import parse_options
+from dstrainer.api.callback import Callback
+from dstrainer.api.task import Task
+from dstrainer.cli.exit_status import PREEMPTED, report_to_all
+from dstrainer.cli.parsing import parse_options
 from dstrainer.config import TrainConfig
-from dstrainer.launcher import Placement, launchers
-from dstrainer.liveness import PeerWatch
-from dstrainer.signals import SignalWatch
-from dstrainer.task import Task
+from dstrainer.distributed.heartbeat import PeerWatch
+from dstrainer.distributed.launcher import Placement, launchers
 from dstrainer.tasks import VIDEO_TASKS, CausalLM
+from dstrainer.utils.signals import SignalWatch
 
 if TYPE_CHECKING:
-    from dstrainer.trainer import Trainer
+    from dstrainer.training.trainer import Trainer
 
 _COMPONENTS = ("task", "callbacks")
 
@@ -55,7 +55,7 @@ def parse_job(parser: ArgumentParser, words: list[str]) -> tuple[Namespace, Trai
 def make_trainer(parser: ArgumentParser, words: list[str]) -> "Trainer":
     built, config, recorded = parse_job(parser, words)
 
-    from dstrainer.trainer import Trainer
+    from dstrainer.training.trainer import Trainer
 
     return Trainer(built.task, config, built.callbacks, recorded=recorded)
 
@@ -68,7 +68,7 @@ def run_words(parser: ArgumentParser, words: list[str]) -> int:
 
     import torch.distributed as dist
 
-    from dstrainer.zero.runtime import join_job
+    from dstrainer.zero.accelerator import join_job
 
     join_job(trainer.config.peer_timeout)
     watch = PeerWatch(trainer.config.peer_timeout)

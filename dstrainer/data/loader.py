@@ -1,9 +1,8 @@
 """Turn micro-batch plans into batches, in this process or in workers."""
 
-import copy
 import random
-from collections.abc import Generator, Iterable, Iterator, MutableMapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +10,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from dstrainer.data.buckets import BucketedOrder
+from dstrainer.api.task import Samples, Task
+from dstrainer.data.bucket_order import BucketedOrder
 from dstrainer.data.order import MicroBatch, shuffled_index
 from dstrainer.errors import UnreadableSample, UserError
-from dstrainer.seeding import derive_seed, seed_host
-from dstrainer.signals import stop_signals_blocked
-from dstrainer.task import Samples, Task
+from dstrainer.utils.seeding import derive_seed, seed_host
+from dstrainer.utils.signals import stop_signals_blocked
 
 _REPLACEMENTS = 8
 
@@ -102,28 +101,6 @@ def load_batches(maker: BatchMaker, plans: Iterable[MicroBatch], workers: int = 
     finally:
         # Dropping DataLoader's iterator shuts its workers down.
         del batches
-
-
-def to_device(value: Any, device: torch.device) -> Any:
-    """A copy of a batch with its tensors on the device, through mappings, sequences and dataclasses."""
-    if isinstance(value, torch.Tensor) and value.is_cpu and not value.is_pinned():
-        # The runtime has read pageable memory by the time that the call returns, so the device need not catch up.
-        return value.to(device, non_blocking=True)
-    if hasattr(type(value), "to"):
-        return value.to(device)
-    if isinstance(value, list | tuple):
-        parts = [to_device(part, device) for part in value]
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-    if isinstance(value, MutableMapping):
-        moved = copy.copy(value)
-        moved.update({key: to_device(part, device) for key, part in value.items()})
-        return moved
-    if is_dataclass(value) and not isinstance(value, type):
-        twin = copy.copy(value)
-        for each in fields(value):
-            object.__setattr__(twin, each.name, to_device(getattr(value, each.name), device))
-        return twin
-    return value
 
 
 def _start_workers(maker: BatchMaker, plans: Iterable[MicroBatch], workers: int) -> Iterator[Batch | UserError]:

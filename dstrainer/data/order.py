@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from dstrainer.seeding import derive_seed
+from dstrainer.utils.seeding import derive_seed
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,3 @@ def cut(places: Sequence[int], size: int) -> list[Sequence[int]]:
 def deal_pieces(pieces: list[Sequence[int]], rounds: int, rank: int, world_size: int) -> list[MicroBatch]:
     mine = [MicroBatch(piece) for piece in pieces[rank::world_size]]
     return mine + [MicroBatch(pieces[0], is_padding=True)] * (rounds - len(mine))
-
-
-def rounds_needed(samples: int, micro_batch_size: int, world_size: int) -> int:
-    return -(-samples // (micro_batch_size * world_size))

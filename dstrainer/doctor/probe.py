@@ -11,9 +11,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from dstrainer.durable import claim
 from dstrainer.errors import UserError
-from dstrainer.plan.machine import host_limit
+from dstrainer.utils.atomic_files import claim
+from dstrainer.utils.host_memory import host_limit
 
 PREFIX = "dstrainer-probe "
 ALL_REDUCE_BYTES = 1 << 25
@@ -26,7 +26,7 @@ def _answer(values: dict[str, Any]) -> None:
 
 def _describe_host() -> dict[str, Any]:
     from dstrainer.optim import kernel
-    from dstrainer.zero import runtime
+    from dstrainer.zero import accelerator
 
     try:
         found = {"kernel": kernel.instruction_set()}
@@ -34,7 +34,7 @@ def _describe_host() -> dict[str, Any]:
         found = {"kernel_error": str(error)}
     return {
         "versions": {"Python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES},
-        "devices": runtime.device_count(),
+        "devices": accelerator.device_count(),
         **found,
         "memory": host_limit(0)[0],
         "address": [*os.environ.get("SSH_CONNECTION", "").split()[2:3], "127.0.0.1"][0],
@@ -58,10 +58,10 @@ def _time_all_reduce(timeout: float) -> float:
     import torch
     import torch.distributed as dist
 
-    from dstrainer.zero import runtime
+    from dstrainer.zero import accelerator
 
-    runtime.join_job(timeout)
-    values, seconds = torch.empty(ALL_REDUCE_BYTES // 4, device=runtime.device()), []
+    accelerator.join_job(timeout)
+    values, seconds = torch.empty(ALL_REDUCE_BYTES // 4, device=accelerator.device()), []
     for _ in range(3):
         started = time.perf_counter()
         dist.all_reduce(values.fill_(1))

@@ -9,14 +9,14 @@ import torch
 from torch.nn.functional import pad
 
 from dstrainer.errors import UserError
-from dstrainer.optim import bnb_state, quantize
+from dstrainer.optim import quantize, quantize_bnb
 
 BLOCK = 256
 
 Encoding = Literal["fp32", "host8", "bnb8", "came"]
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
-_CODECS = {"host8": quantize, "bnb8": bnb_state}
+_CODECS = {"host8": quantize, "bnb8": quantize_bnb}
 
 
 def blocks_touched(start: int, stop: int) -> range:

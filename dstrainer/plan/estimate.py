@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from dstrainer.config import TrainConfig
-from dstrainer.ema import BUNDLE
 from dstrainer.optim.host_adamw import MIN_8BIT_SIZE
 from dstrainer.optim.moments import BLOCK
-from dstrainer.plan.inventory import Inventory, Weight
-from dstrainer.zero import lean
-from dstrainer.zero.footprint import DEVICE, FP32, HOST, Footprint, Held, Stretch, footprint_class, held
-from dstrainer.zero.settings import Settings
+from dstrainer.plan.parameter_shapes import Inventory, Weight
+from dstrainer.update.ema import BUNDLE
+from dstrainer.zero.config.resolve import Settings
+from dstrainer.zero.memory_model import DEVICE, FP32, HOST, Footprint, Held, Stretch, footprint_class, held
+from dstrainer.zero.patches import lean_offload
 
 # fp32 tensors of a parameter's size that an update holds at once. bitsandbytes needs them only on the CPU.
 _SCRATCH_TENSORS = {"adamw": 0, "adamw8bit": 5, "came": 4}
@@ -74,7 +74,7 @@ def estimate(
         + held(HOST, ema=in_flight + (on_rank_0 or _fullest_share(zero, averages)))
         + held(DEVICE, weights=inventory.buffer_bytes, other=inventory.other_device_bytes)
     )
-    if layout.on_cpu and not (lean.returns_memory(settings) or (settings.is_lean and layout.ranks == 1)):
+    if layout.on_cpu and not (lean_offload.returns_memory(settings) or (settings.is_lean and layout.ranks == 1)):
         # glibc keeps about one set of the freed gradients that fit its heap. A lone lean rank frees each at once.
         resident += held(HOST, temporaries=sum(width * numel for numel in numels if width * numel < _HEAP_BLOCK_LIMIT))
     passes = passes or [[*(Stretch(width * numel, 0, numel) for numel in reversed(numels)), Stretch(0, 0, 0)]]

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, replace
 
+from dstrainer.api.task import Task
 from dstrainer.config import TrainConfig
 from dstrainer.errors import UserError
-from dstrainer.plan.activations import trace_passes
 from dstrainer.plan.estimate import Estimate, Layout, estimate
-from dstrainer.plan.inventory import Inventory, build_shapes, first_line, take_inventory
-from dstrainer.plan.machine import resident_bytes
-from dstrainer.task import Task
-from dstrainer.zero import runtime
-from dstrainer.zero.footprint import DEVICE, Stretch
-from dstrainer.zero.settings import Settings, resolve_settings
+from dstrainer.plan.parameter_shapes import Inventory, build_shapes, first_line, take_inventory
+from dstrainer.plan.trace_activations import trace_passes
+from dstrainer.utils.host_memory import resident_bytes
+from dstrainer.zero import accelerator
+from dstrainer.zero.config.resolve import Settings, resolve_settings
+from dstrainer.zero.memory_model import DEVICE, Stretch
 
 # The rest is for the plan's own error, and on a GPU for the CUDA context and the allocator's gaps.
 USABLE_SHARE = 0.9
@@ -54,12 +54,12 @@ class Plan:
 
 
 def make_plan(task: Task, config: TrainConfig, hardware: Hardware) -> Plan:
-    has_gpu = runtime.device().type != "cpu"
+    has_gpu = accelerator.device().type != "cpu"
     on_cpu = hardware.accelerator == "cpu" or (
         hardware.accelerator == "auto" and not has_gpu and hardware.device_memory is None
     )
     # Of hardware that is elsewhere, a GPU is taken to have bf16 and a CPU not to.
-    precisions = runtime.fast_precisions() if on_cpu != has_gpu else [] if on_cpu else ["bf16", "fp16"]
+    precisions = accelerator.fast_precisions() if on_cpu != has_gpu else [] if on_cpu else ["bf16", "fp16"]
     settings = resolve_settings(config, hardware.ranks, precisions)
     networks, other_bytes = build_shapes(task, settings)
     inventory = take_inventory(task, networks, config, other_bytes)

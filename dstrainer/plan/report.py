@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from dstrainer.checkpoint.describe import aligned
 from dstrainer.plan.estimate import Estimate, disk_bytes
 from dstrainer.plan.planner import USABLE_SHARE, Plan
-from dstrainer.plan.sizes import in_gib
-from dstrainer.zero.footprint import DEVICE, HOST
+from dstrainer.utils.sizes import in_gib
+from dstrainer.utils.text import aligned
+from dstrainer.zero.memory_model import DEVICE, HOST
 
 _PARTS = "weights masters gradients moments ema buckets activations temporaries other pinning process".split()  # noqa: SIM905
 _LABELS = {

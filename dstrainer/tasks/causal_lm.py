@@ -1,44 +1,25 @@
 """Next-token training of a transformers language model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dstrainer.api.task import BuildContext, Loss, Task
 from dstrainer.errors import UserError
-from dstrainer.task import BuildContext, Loss, Task
-from dstrainer.textfile import check_encoding
+from dstrainer.models.lora_options import Lora
+from dstrainer.utils.text_encoding import check_encoding
 
 # jsonargparse would run these imports for --help if the constructor's annotations were postponed.
 if TYPE_CHECKING:
     import torch
     from torch import nn
 
-    from dstrainer.data.text import TextDataset
-    from dstrainer.tasks.pretrained import PretrainedLM
+    from dstrainer.data.text.dataset import TextDataset
+    from dstrainer.models.causal_lm import PretrainedLM
 
 _DEFAULT_SEQ_LEN = 1024
 _IGNORED = -100  # cross_entropy's default, and the data sets'
-
-
-@dataclass(kw_only=True)
-class Lora:
-    """Train a LoRA adapter in place of the weights; needs the `lora` extra.
-
-    Args:
-        rank: The adapter's rank; 0 trains every weight instead.
-        alpha: The adapter is scaled by alpha / rank; twice the rank by default.
-        dropout: Dropout on the adapter's input.
-        target_modules: Names of the modules to adapt; by default every linear layer but the head.
-        modules_to_save: Names of modules to train in full beside the adapter, such as `[lm_head]`.
-    """
-
-    rank: int = 0
-    alpha: float | None = None
-    dropout: float = 0.0
-    target_modules: list[str] = field(default_factory=list)
-    modules_to_save: list[str] = field(default_factory=list)
 
 
 class CausalLM(Task):
@@ -86,7 +67,7 @@ class CausalLM(Task):
 
     @cached_property
     def _pretrained(self) -> "PretrainedLM":
-        from dstrainer.tasks.pretrained import PretrainedLM
+        from dstrainer.models.causal_lm import PretrainedLM
 
         return PretrainedLM(self._model, self._revision, self._trust_remote_code)
 
@@ -95,7 +76,7 @@ class CausalLM(Task):
         return self._load(self._data_path, "--task.data")
 
     def _load(self, path: str, option: str) -> "TextDataset":
-        from dstrainer.data.text import load_text
+        from dstrainer.data.text.dataset import load_text
 
         config = self._pretrained.config.get_text_config()
         limit = getattr(config, "max_position_embeddings", None) or 0
@@ -120,7 +101,7 @@ class CausalLM(Task):
         return None if self._val_data_path is None else self._load(self._val_data_path, "--task.val_data")
 
     def build_networks(self, context: BuildContext) -> "dict[str, nn.Module]":
-        from dstrainer.tasks.lora import with_lora
+        from dstrainer.models.lora import with_lora
 
         return {"model": with_lora(self._pretrained.load_model(context), self._lora, context.seed)}
 
@@ -145,7 +126,7 @@ class CausalLM(Task):
     def loss(self, networks: "Mapping[str, nn.Module]", batch: "dict[str, torch.Tensor]") -> Loss:
         from torch.nn.functional import pad
 
-        from dstrainer.tasks.chunked_loss import summed_loss
+        from dstrainer.models.chunked_loss import summed_loss
 
         model: Any = networks["model"]
         # Shifting the labels, and not the logits, saves a copy of the logits.

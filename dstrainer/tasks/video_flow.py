@@ -9,18 +9,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from dstrainer.data.video.clip_set import Part
-from dstrainer.data.video.cutting import Cut
+from dstrainer.api.task import BuildContext, Loss
+from dstrainer.data.video.clip_sampler import Cut
+from dstrainer.data.video.dataset import Part
 from dstrainer.data.video.manifest import read_rows
 from dstrainer.data.video.options import DataSet
 from dstrainer.errors import UserError, require
-from dstrainer.task import BuildContext, Loss
-from dstrainer.tasks.video import flow
-from dstrainer.tasks.video.encoders import Frozen, ImageEncoder
-from dstrainer.tasks.video.files import PIPELINE_INDEX
-from dstrainer.tasks.video.loading import load_diffusers
+from dstrainer.models.pretrained_files import PIPELINE_INDEX
+from dstrainer.models.sharded_loading import load_diffusers
+from dstrainer.models.wan.encoders import Frozen, ImageEncoder
+from dstrainer.tasks.video import flow_matching
 from dstrainer.tasks.video.task import Batch, Networks, Request
-from dstrainer.tasks.video.wan_task import WanTask
+from dstrainer.tasks.video.text_conditioned_base import WanTask
 
 _SAMPLING_STEPS = 30
 
@@ -120,13 +120,13 @@ class VideoFlow(WanTask):
     def batch_loss(self, networks: Networks, batch: Batch) -> Loss:
         given, seeds = self.encoded(batch), batch["seed"]
         x, t = given["latents"], self.draw_times(seeds)
-        noise = flow.draw_noise(seeds, x.shape[1:], self.device)
+        noise = flow_matching.draw_noise(seeds, x.shape[1:], self.device)
         velocity = self._velocity(
-            networks, given, flow.noised(x, noise, t), t, self.with_dropout(given["prompt"], seeds)
+            networks, given, flow_matching.noised(x, noise, t), t, self.with_dropout(given["prompt"], seeds)
         )
         # The frame that is given has nothing to predict. An image is all of that frame, and is learned from its text.
         first = int(self._replaces_first_latent and x.shape[2] > 1)
-        return Loss(flow.sample_mse(velocity[:, :, first:], (noise - x)[:, :, first:]).sum(), {"t": t.sum()})
+        return Loss(flow_matching.sample_mse(velocity[:, :, first:], (noise - x)[:, :, first:]).sum(), {"t": t.sum()})
 
     def _velocity(self, networks: Networks, given: dict[str, Tensor], x_t: Tensor, t: Tensor, prompt: Tensor) -> Tensor:
         if self._replaces_first_latent and x_t.shape[2] > 1:
@@ -137,7 +137,7 @@ class VideoFlow(WanTask):
             *([self._mask(x_t)] if self._masked_frames else []),
             *([given["condition"]] if "condition" in given else []),
         ]
-        return flow.predict(networks["transformer"], torch.cat(joined, dim=1), t, prompt, given.get("image"))
+        return flow_matching.predict(networks["transformer"], torch.cat(joined, dim=1), t, prompt, given.get("image"))
 
     def _mask(self, like: Tensor) -> Tensor:
         """One channel for each of the frames in a latent frame. The first latent frame holds only frame 0."""
@@ -160,10 +160,12 @@ class VideoFlow(WanTask):
             if options.guidance == 1:
                 return prompted
             unprompted = self._velocity(networks, given, x, t, self.fixed_prompt(options.negative_prompt, 1))
-            return flow.guided(prompted, unprompted, options.guidance)
+            return flow_matching.guided(prompted, unprompted, options.guidance)
 
-        noise = flow.draw_noise(batch["seed"], given["latents"].shape[1:], self.device)
-        latents = flow.euler(velocity, noise, flow.schedule(options.steps or _SAMPLING_STEPS, self.shift))
+        noise = flow_matching.draw_noise(batch["seed"], given["latents"].shape[1:], self.device)
+        latents = flow_matching.euler(
+            velocity, noise, flow_matching.schedule(options.steps or _SAMPLING_STEPS, self.shift)
+        )
         if self._replaces_first_latent and latents.shape[2] > 1:
             latents[:, :, :1] = given["latents"][:, :, :1]
         return {"video": self.autoencoder.decode(latents)[0]}

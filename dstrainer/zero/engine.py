@@ -11,29 +11,31 @@ import deepspeed
 import torch
 from torch import nn
 
-from dstrainer.checkpoint.source import TensorInfo, split_key
-from dstrainer.compiling import compile_blocks, make_compiler
-from dstrainer.data.loader import to_device
+from dstrainer.api.task import Loss, Task
+from dstrainer.distributed.host_group import World
 from dstrainer.errors import UserError
-from dstrainer.fragments import Fragment
-from dstrainer.optim.groups import GroupSettings
-from dstrainer.optim.network_optimizers import NetworkOptimizers
-from dstrainer.optim.schedules import Rates
-from dstrainer.recompute import enable_recomputation
-from dstrainer.task import Loss, Task
-from dstrainer.world import World
-from dstrainer.zero import lean, norms, runtime
-from dstrainer.zero.building import build_networks, cast_and_place, full_shape, model_size
-from dstrainer.zero.call_order import CallOrderCheck
-from dstrainer.zero.config_keys import refuse_gpu_keys
-from dstrainer.zero.leaf_modules import LeafReduction
-from dstrainer.zero.modes import in_eval_mode
-from dstrainer.zero.networks import TaskModule
+from dstrainer.tensors.fragment import Fragment
+from dstrainer.tensors.info import TensorInfo
+from dstrainer.tensors.keys import split_key
+from dstrainer.update.lr_schedules import Rates
+from dstrainer.update.network_optimizers import NetworkOptimizers
+from dstrainer.update.param_groups import GroupSettings
+from dstrainer.utils.devices import to_device
+from dstrainer.zero import accelerator
+from dstrainer.zero.activation_checkpointing import enable_recomputation
+from dstrainer.zero.block_compile import compile_blocks, make_compiler
+from dstrainer.zero.build_networks import build_networks, cast_and_place, full_shape, model_size
+from dstrainer.zero.config.resolve import Settings
+from dstrainer.zero.config.validate import refuse_gpu_keys
+from dstrainer.zero.eval_mode import in_eval_mode
+from dstrainer.zero.partitions import STAGES, Share
+from dstrainer.zero.patches import grad_norm, lean_offload
+from dstrainer.zero.patches.call_order import CallOrderCheck
+from dstrainer.zero.patches.leaf_modules import LeafReduction
+from dstrainer.zero.patches.reduction_order import OrderedReduction
+from dstrainer.zero.patches.start_up import start_engine
 from dstrainer.zero.pinning import PinnedMemory
-from dstrainer.zero.reduction_order import OrderedReduction
-from dstrainer.zero.settings import Settings
-from dstrainer.zero.stages import STAGES, Share
-from dstrainer.zero.start_up import start_engine
+from dstrainer.zero.task_module import TaskModule
 
 T = TypeVar("T")
 
@@ -70,11 +72,11 @@ class Engine:
         self, task: Task, settings: Settings, world: World, on_built: Callable[[Mapping[str, nn.Module]], None]
     ) -> None:
         self._settings, self._world = settings, world
-        self.device = runtime.device()
+        self.device = accelerator.device()
         if self.device.type == "cpu":
             refuse_gpu_keys(settings.deepspeed, settings.config.deepspeed)
-        if lean.returns_memory(settings):
-            lean.return_freed_memory()
+        if lean_offload.returns_memory(settings):
+            lean_offload.return_freed_memory()
         self.networks = build_networks(task, settings, world)
         on_built(self.networks)
         self._module = TaskModule(task, self.networks)
@@ -117,7 +119,7 @@ class Engine:
         """The least of any rank, since all must gather alike."""
         if self.device.type == "cpu":
             return None
-        return min(self._world.all_gather(runtime.free_device_bytes()))
+        return min(self._world.all_gather(accelerator.free_device_bytes()))
 
     def _apply_groups(self) -> dict[str, GroupSettings]:
         groups = self._module.group_settings(self._settings.config.optimizer.groups)
@@ -175,11 +177,13 @@ class Engine:
         self._norms: dict[str, float] = {}
         self._loss_scale_in_use = 1.0
         self._relay.on_step = self._update_masters
-        self._lean: lean.LeanOffload | None = None
+        self._lean: lean_offload.LeanOffload | None = None
         if self._settings.is_lean:
-            self._lean = lean.LeanOffload(self._stage, self._settings, self._world, self._pinned, self._update_lean)
+            self._lean = lean_offload.LeanOffload(
+                self._stage, self._settings, self._world, self._pinned, self._update_lean
+            )
         elif self._settings.offloads("optimizer"):
-            norms.take_over(self._stage.wrapper, self._settings.stage, self._world)
+            grad_norm.take_over(self._stage.wrapper, self._settings.stage, self._world)
         if self._stage.wrapper is not self._relay:
             # The norm is its last argument in every stage. The optimizer unscales and clips as it updates.
             self._stage.wrapper.unscale_and_clip_grads = lambda *arguments: setattr(self, "_scaled_norm", arguments[-1])

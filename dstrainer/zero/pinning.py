@@ -11,7 +11,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from dstrainer.errors import UserError
-from dstrainer.zero import runtime
+from dstrainer.zero import accelerator
 
 
 class PinnedMemory:
@@ -30,7 +30,7 @@ class PinnedMemory:
         # Pages of its own, since the runtime refuses to register one twice.
         pages = mmap.mmap(-1, length * dtype.itemsize, flags=mmap.MAP_PRIVATE)
         tensor = torch.frombuffer(pages, dtype=dtype)
-        if not pinned or runtime.device().type == "cpu":
+        if not pinned or accelerator.device().type == "cpu":
             return tensor
         # After a fork, a write would move this process to a copy of the page, which the device does not see.
         pages.madvise(mmap.MADV_DONTFORK)

@@ -15,7 +15,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from dstrainer.optim.kernel import instruction_set
-from dstrainer.plan.machine import host_limit, resident_bytes
+from dstrainer.utils.host_memory import host_limit, resident_bytes
 
 from ..workloads import GIB
 

@@ -9,9 +9,9 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from dstrainer.checkpoint.safetensors_layout import as_bytes
-from dstrainer.durable import replace_shared
 from dstrainer.errors import UserError
+from dstrainer.tensors.raw_bytes import as_bytes
+from dstrainer.utils.atomic_files import replace_shared
 
 logger = logging.getLogger(__name__)
 

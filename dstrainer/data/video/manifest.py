@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dstrainer.data.csv_rows import column_name, read_table
+from dstrainer.data.json_rows import read_json_values
 from dstrainer.data.run_outputs import without_run_outputs
-from dstrainer.data.text_json import read_json_values
 from dstrainer.data.video.captions import TextReader
-from dstrainer.data.video.tables import column_name, read_table
 from dstrainer.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dstrainer.tasks.distill.network import Context
+from dstrainer.models.wan.causal_transformer import Context
 from dstrainer.tasks.distill.options import Causal
-from dstrainer.tasks.video import flow
+from dstrainer.tasks.video import flow_matching
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Conditions:
         return network(joined, t, self.prompt, self.audio, context, **options)
 
     def denoise(self, network: Any, x: Tensor, t: Tensor, context: Context | None = None) -> Tensor:
-        return flow.denoised(x, self.call(network, x, t, context), t)
+        return flow_matching.denoised(x, self.call(network, x, t, context), t)
 
 
 def roll_out(
@@ -39,7 +39,7 @@ def roll_out(
 ) -> Tensor:
     """Clean latents, as predicted at the last of the times. Only that step of each chunk has a gradient."""
     device, layers = given.prompt.device, range(student.config.num_layers)
-    noises = [flow.draw_noise(seeds, shape, device, f"rollout {number}") for number in range(len(times))]
+    noises = [flow_matching.draw_noise(seeds, shape, device, f"rollout {number}") for number in range(len(times))]
     past: list[dict[int, tuple[Tensor, Tensor]]] = []
     chunks = []
     for frames in causal.chunks(0, shape[1]):
@@ -48,7 +48,7 @@ def roll_out(
         for number, (time, of_clip) in enumerate(zip(times, noises, strict=True), 1):
             noise, t = of_clip[:, :, frames.start : frames.stop], torch.full((len(seeds),), time, device=device)
             with torch.set_grad_enabled(torch.is_grad_enabled() and number == len(times)):
-                x = here.denoise(student, noise if x is None else flow.noised(x, noise, t), t, context)
+                x = here.denoise(student, noise if x is None else flow_matching.noised(x, noise, t), t, context)
         assert x is not None
         chunks.append(x)
         if frames.stop < shape[1]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_max_pool2d, interpolate, layer_norm
 
-from dstrainer.data.video.cutting import Cut
-from dstrainer.data.video.decoding import Media, read_sound
-from dstrainer.tasks.video.encoders import FrozenTransformer
+from dstrainer.data.video.clip_sampler import Cut
+from dstrainer.data.video.decode import Media, read_sound
+from dstrainer.models.wan.encoders import FrozenTransformer
 
 SAMPLE_RATE = 16_000
 

@@ -10,19 +10,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from dstrainer.api.task import BuildContext, Loss
 from dstrainer.errors import UserError, require
-from dstrainer.seeding import seed_host_and_device
-from dstrainer.task import BuildContext, Loss
-from dstrainer.tasks.distill.inputs import DistillInputs
-from dstrainer.tasks.distill.network import AudioInput, Context, Discriminator, DistilledWan
-from dstrainer.tasks.distill.objectives import Judges
+from dstrainer.models.pretrained_files import Component
+from dstrainer.models.sharded_loading import load_diffusers
+from dstrainer.models.wan.causal_transformer import AudioInput, Context, Discriminator, DistilledWan
+from dstrainer.tasks.distill.data import DistillInputs
+from dstrainer.tasks.distill.dmd_losses import Judges
 from dstrainer.tasks.distill.options import Causal
 from dstrainer.tasks.distill.rollout import Conditions, roll_out
 from dstrainer.tasks.distill.speech import sound_of
-from dstrainer.tasks.video import flow
-from dstrainer.tasks.video.files import Component
-from dstrainer.tasks.video.loading import load_diffusers
+from dstrainer.tasks.video import flow_matching
 from dstrainer.tasks.video.task import Batch, Networks
+from dstrainer.utils.seeding import seed_host_and_device
 
 logger = logging.getLogger(__name__)
 
@@ -171,7 +171,7 @@ class Distill(DistillInputs):
         )
         metrics = {"dmd_loss": matching.sum()}
         if not self.step.training:
-            return Loss((matching if real is None else flow.sample_mse(x, real)).sum(), metrics)
+            return Loss((matching if real is None else flow_matching.sample_mse(x, real)).sum(), metrics)
         total = (matching * self._reward(x, batch)).sum()
         if self.gan_weight:
             metrics["gan_loss"] = judges.fooling(x).sum()
@@ -189,8 +189,10 @@ class Distill(DistillInputs):
         given = replace(given, prompt=self.with_dropout(given.prompt, seeds))
         if given.audio is not None:
             given.audio = given.audio * ~torch.tensor(self.dropped(seeds), device=x.device)[:, None, None]
-        noise = flow.draw_noise(seeds, x.shape[1:], self.device)
-        return flow.sample_mse(given.call(student, flow.noised(x, noise, t), t, Context(self.causal)), noise - x)
+        noise = flow_matching.draw_noise(seeds, x.shape[1:], self.device)
+        return flow_matching.sample_mse(
+            given.call(student, flow_matching.noised(x, noise, t), t, Context(self.causal)), noise - x
+        )
 
     def _times(self, count: int | None) -> list[float]:
         every = len(self.student_times)

@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dstrainer.data.video.decoding import Media, probe
+from dstrainer.api.task import BuildContext, Loss
+from dstrainer.data.video.decode import Media, probe
 from dstrainer.errors import require
-from dstrainer.seeding import derive_seed, seed_host_and_device
-from dstrainer.task import BuildContext, Loss
+from dstrainer.models.motion.pretrained import ImageAutoencoder, load_dino
+from dstrainer.models.pretrained_files import Component
 from dstrainer.tasks.motion.augment import augment
-from dstrainer.tasks.motion.distances import stride_for
+from dstrainer.tasks.motion.dataset import MotionSamples, frames_at, open_videos
+from dstrainer.tasks.motion.frame_sampling import stride_for
 from dstrainer.tasks.motion.options import MILD, STRONG, Augmentation, FrameDistance, TransformerSize
-from dstrainer.tasks.motion.pretrained import ImageAutoencoder, load_dino
-from dstrainer.tasks.motion.samples import MotionSamples, frames_at, open_videos
-from dstrainer.tasks.video import flow
-from dstrainer.tasks.video.files import Component
-from dstrainer.tasks.video.sizes import check_sizes
+from dstrainer.tasks.video import flow_matching
+from dstrainer.tasks.video.size_checks import check_sizes
 from dstrainer.tasks.video.task import Batch, Networks, Request, VideoTask
+from dstrainer.utils.seeding import derive_seed, seed_host_and_device
 
 _SAMPLING_STEPS = 50
 _MOST_FRAMES_TRANSFERRED = 240
@@ -115,7 +115,7 @@ class Motion(VideoTask):
         return samples(self.data, "task.data", self.clip_augmentation, self.pair_augmentation), held_out
 
     def build(self, context: BuildContext, *, only_to_sample: bool) -> dict[str, nn.Module]:
-        from dstrainer.tasks.motion.networks import FrameGenerator, MotionExtractor
+        from dstrainer.models.motion.networks import FrameGenerator, MotionExtractor
 
         shared = {"dino_config": self._dino.config, "code_size": self.code_size}
         of_latents = {"latent_channels": self._autoencoder.channels, "patch_size": self.patch_size}
@@ -143,9 +143,12 @@ class Motion(VideoTask):
         codes = networks["extractor"](torch.stack(batch["clip"])).flatten(0, 1)
         x = torch.cat(batch.get("latents") or self._autoencoder.encode_each(batch["targets"], self.device))
         seeds = [derive_seed(seed, pair) for seed in batch["seed"] for pair in range(self._codes)]
-        t, noise = flow.draw_times(seeds, self.device), flow.draw_noise(seeds, x.shape[1:], self.device)
+        t, noise = (
+            flow_matching.draw_times(seeds, self.device),
+            flow_matching.draw_noise(seeds, x.shape[1:], self.device),
+        )
         source = generator.embed_sources(torch.cat(batch["sources"]))
-        velocity = generator(flow.noised(x, noise, t), t, source, codes, torch.cat(batch["distances"]))
+        velocity = generator(flow_matching.noised(x, noise, t), t, source, codes, torch.cat(batch["distances"]))
         # Between clips if there are several, since each query's code may collapse to a constant of its own.
         spread = (
             codes.detach()
@@ -153,7 +156,9 @@ class Motion(VideoTask):
             .view(count if (count := len(batch["seed"])) > 1 else self._codes, -1)
             .std(0, correction=0)
         )
-        return Loss(flow.sample_mse(velocity, noise - x).sum() / self._codes, {"code_std": count * spread.mean()})
+        return Loss(
+            flow_matching.sample_mse(velocity, noise - x).sum() / self._codes, {"code_std": count * spread.mean()}
+        )
 
     def previews(self, batch: Batch) -> Iterator[dict[str, Tensor | str]]:
         for number in range(len(batch["seed"])):
@@ -179,11 +184,14 @@ class Motion(VideoTask):
         windows = [
             clip[start : start + self.num_frames] for start in range(0, len(clip) - self.num_frames + 1, self._codes)
         ]
-        one_stride, times = torch.ones(1, device=self.device), flow.schedule(self.samples.steps or _SAMPLING_STEPS)
+        one_stride, times = (
+            torch.ones(1, device=self.device),
+            flow_matching.schedule(self.samples.steps or _SAMPLING_STEPS),
+        )
         for number, code in enumerate(torch.cat([networks["extractor"](window[None])[0] for window in windows])):
             given = {"source": generator.embed_sources(frames[-1]), "codes": code[None], "strides": one_stride}
-            noise = flow.draw_noise(batch["seed"], self._latent_shape, self.device, f"frame {number}")
-            frames.append(self._autoencoder.decode(flow.euler(partial(generator, **given), noise, times)))
+            noise = flow_matching.draw_noise(batch["seed"], self._latent_shape, self.device, f"frame {number}")
+            frames.append(self._autoencoder.decode(flow_matching.euler(partial(generator, **given), noise, times)))
         return {"video": torch.cat(frames).transpose(0, 1), "motion": clip[: len(frames)].transpose(0, 1)}
 
     def identity(self) -> dict[str, Any]:

@@ -9,18 +9,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from dstrainer.data.video.clip_set import Part
-from dstrainer.data.video.cutting import Cut, Cutter
+from dstrainer.api.task import BuildContext, Loss
+from dstrainer.data.video.clip_sampler import Cut, Cutter
+from dstrainer.data.video.dataset import Part
 from dstrainer.data.video.manifest import read_rows
 from dstrainer.data.video.options import DataSet
 from dstrainer.errors import UserError, require
-from dstrainer.task import BuildContext, Loss
-from dstrainer.tasks.unified.given_latents import GivenLatents
-from dstrainer.tasks.unified.modalities import MODALITIES, PROMPTS
-from dstrainer.tasks.video import flow
-from dstrainer.tasks.video.loading import load_diffusers
+from dstrainer.models.sharded_loading import load_diffusers
+from dstrainer.models.wan.modalities import MODALITIES, PROMPTS
+from dstrainer.tasks.unified.precomputed_latents import GivenLatents
+from dstrainer.tasks.video import flow_matching
 from dstrainer.tasks.video.task import Batch, Networks, Request
-from dstrainer.tasks.video.wan_task import WanTask
+from dstrainer.tasks.video.text_conditioned_base import WanTask
 
 _STREAMS = ("rgb", "auxiliary")
 _SUPERVISED = {"text2all": _STREAMS, "video2flow": ("auxiliary",), "flow2video": ("rgb",)}
@@ -63,7 +63,7 @@ class UnifiedVideoFlow(WanTask):
         require(math.fsum(vars(self.tasks).values()), "task.tasks", vars(self.tasks), "above 0 for some task")
 
     def build(self, context: BuildContext, *, only_to_sample: bool) -> dict[str, nn.Module]:
-        from dstrainer.tasks.unified.network import TwoStreamWan
+        from dstrainer.models.wan.two_stream_transformer import TwoStreamWan
 
         if self.transformer.config["in_channels"] != self.autoencoder.channels:
             raise UserError(f"{self.transformer} takes a condition on further channels. Give a text-to-video model.")
@@ -123,10 +123,16 @@ class UnifiedVideoFlow(WanTask):
         given, seeds, weights = self.encoded(batch), batch["seed"], vars(self.tasks)
         task = self.step.setting or self.step.random("task").choices(list(weights), list(weights.values()))[0]
         t = self.draw_times(seeds)
-        noises = {name: flow.draw_noise(seeds, given[name].shape[1:], self.device, name) for name in _SUPERVISED[task]}
-        streams = given | {name: flow.noised(given[name], noise, t) for name, noise in noises.items()}
+        noises = {
+            name: flow_matching.draw_noise(seeds, given[name].shape[1:], self.device, name)
+            for name in _SUPERVISED[task]
+        }
+        streams = given | {name: flow_matching.noised(given[name], noise, t) for name, noise in noises.items()}
         velocities = _velocities(networks, streams, t, self.with_dropout(given["prompt"], seeds))
-        losses = {name: flow.sample_mse(velocities[name], noise - given[name]).sum() for name, noise in noises.items()}
+        losses = {
+            name: flow_matching.sample_mse(velocities[name], noise - given[name]).sum()
+            for name, noise in noises.items()
+        }
         metrics: dict[str, Any] = {f"loss_{name}": loss for name, loss in losses.items()} | {"t": t.sum()}
         if self.step.training:
             metrics |= {f"task/{name}": len(seeds) * (name == task) for name in weights}
@@ -156,12 +162,16 @@ class UnifiedVideoFlow(WanTask):
 
             if options.guidance == 1:
                 return under(given["prompt"])
-            return flow.guided(
+            return flow_matching.guided(
                 under(given["prompt"]), under(self.fixed_prompt(options.negative_prompt, 1)), options.guidance
             )
 
-        noise = torch.cat([flow.draw_noise(batch["seed"], given[name].shape[1:], self.device, name) for name in names])
-        latents = flow.euler(velocity, noise, flow.schedule(options.steps or _SAMPLING_STEPS, self.shift))
+        noise = torch.cat(
+            [flow_matching.draw_noise(batch["seed"], given[name].shape[1:], self.device, name) for name in names]
+        )
+        latents = flow_matching.euler(
+            velocity, noise, flow_matching.schedule(options.steps or _SAMPLING_STEPS, self.shift)
+        )
         return dict(zip(names, self.autoencoder.decode(latents), strict=True))
 
 

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dstrainer.data.video.catalog import examine
-from dstrainer.data.video.clip_set import ClipSet, Part
-from dstrainer.data.video.cutting import Cut, Cutter
+from dstrainer.api.task import BuildContext, Loss
+from dstrainer.data.video.clip_sampler import Cut, Cutter
+from dstrainer.data.video.dataset import ClipSet, Part
+from dstrainer.data.video.encode import to_bytes, to_float
 from dstrainer.data.video.manifest import Row, read_rows
 from dstrainer.data.video.options import Clips, DataSet
-from dstrainer.data.video.writing import to_bytes, to_float
+from dstrainer.data.video.probe_cache import examine
 from dstrainer.errors import require
-from dstrainer.task import BuildContext, Loss
 from dstrainer.tasks.upsampler.degradation import DEGRADATIONS, degrade, downscale
-from dstrainer.tasks.video import flow
-from dstrainer.tasks.video.latent_task import LatentTask
+from dstrainer.tasks.video import flow_matching
+from dstrainer.tasks.video.latent_base import LatentTask
 from dstrainer.tasks.video.task import Batch, Networks, Request
 
 _GROUPS = 32
@@ -43,9 +43,9 @@ class Noise:
     shift: float = 5.0
 
     def draw(self, seed: int) -> float:
-        chooser = flow.chooser(seed, "sigma")
+        chooser = flow_matching.chooser(seed, "sigma")
         if self.steps:
-            return flow.schedule(self.schedule_steps, self.shift)[chooser.randint(*self.steps)]
+            return flow_matching.schedule(self.schedule_steps, self.shift)[chooser.randint(*self.steps)]
         return chooser.uniform(*self.sigma or (0, 0))
 
 
@@ -149,19 +149,19 @@ class LatentUpsampler(LatentTask):
         if is_noised:
             sigma = torch.tensor([self.noise.draw(seed) for seed in seeds], device=self.device)
             for name in ("small", "large"):
-                given[name] = flow.noised(
-                    given[name], flow.draw_noise(seeds, given[name].shape[1:], self.device, name), sigma
+                given[name] = flow_matching.noised(
+                    given[name], flow_matching.draw_noise(seeds, given[name].shape[1:], self.device, name), sigma
                 )
         upsampled = self._upsample(networks, given["small"])
-        metrics = {"latent_loss": flow.sample_mse(upsampled, given["large"]).sum()}
+        metrics = {"latent_loss": flow_matching.sample_mse(upsampled, given["large"]).sum()}
         total = self.latent_weight * metrics["latent_loss"]
         if "pixels" in given:
             target = self.autoencoder.decode(given["large"]) if is_noised else to_float(given["pixels"])
-            metrics["pixel_loss"] = flow.sample_mse(self.autoencoder.decode(upsampled), target).sum()
+            metrics["pixel_loss"] = flow_matching.sample_mse(self.autoencoder.decode(upsampled), target).sum()
             total = total + self.pixel_weight * metrics["pixel_loss"]
         if not self.step.training:
             interpolated = nn.functional.interpolate(given["small"], upsampled.shape[2:], mode="trilinear")
-            metrics["interpolation_loss"] = flow.sample_mse(interpolated, given["large"]).sum()
+            metrics["interpolation_loss"] = flow_matching.sample_mse(interpolated, given["large"]).sum()
         return Loss(total, metrics)
 
     def _upsample(self, networks: Networks, latents: Tensor) -> Tensor:

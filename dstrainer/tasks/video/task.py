@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dstrainer.callbacks.base import Callback
-from dstrainer.checkpoint.export.assets import TASK_FILE, json_bytes
-from dstrainer.config_checks import empty_values
+from dstrainer.api.callback import Callback
+from dstrainer.api.task import BuildContext, Loss, Step, Task
+from dstrainer.checkpoint.formats.hf_files import TASK_FILE, json_bytes
+from dstrainer.config.checks import empty_values
 from dstrainer.errors import UserError, require
-from dstrainer.task import BuildContext, Loss, Step, Task
-from dstrainer.tasks.video.showing import Preview, SampleVideos
-from dstrainer.textfile import check_encoding
+from dstrainer.tasks.video.sample_callbacks import Preview, SampleVideos
+from dstrainer.utils.text_encoding import check_encoding
 
 Networks = Mapping[str, nn.Module]
 # For each name, one value a sample.

@@ -1,0 +1,1 @@
+"""What a user implements: a Task, and Callbacks."""

@@ -1,0 +1,37 @@
+"""Say so when the average slows the run down."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dstrainer.api.callback import Callback, TrainerView
+
+logger = logging.getLogger(__name__)
+
+_TOLERATED_SHARE = 0.1
+_UPDATES_MEASURED = 3
+
+
+@dataclass
+class EmaCost(Callback):
+    _steps: int = 0
+    _ema_seconds: float = 0.0
+    _step_seconds: float = 0.0
+    _warned: bool = False
+
+    def on_step_end(self, trainer: TrainerView, metrics: Mapping[str, float]) -> None:
+        self._steps += 1
+        self._ema_seconds += metrics["ema_seconds"]
+        self._step_seconds += metrics["step_seconds"]
+        if self._warned or self._steps % (_UPDATES_MEASURED * trainer.config.ema.every):
+            return
+        share = self._ema_seconds / self._step_seconds
+        self._ema_seconds = self._step_seconds = 0.0
+        if share > _TOLERATED_SHARE:
+            self._warned = True
+            logger.warning(
+                "EMA takes %.0f%% of the step time. Raise --ema.every, or use --ema.placement sharded.",
+                100 * share,
+            )

@@ -1,0 +1,1 @@
+"""Readers of each stored format, all behind Source."""

@@ -1,0 +1,1 @@
+"""dstrainer's own checkpoint format, which docs/checkpoint-format.md defines."""

@@ -1,0 +1,1 @@
+"""Match stored tensors to live ones, and fill fragments from them."""

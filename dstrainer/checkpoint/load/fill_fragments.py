@@ -1,0 +1,52 @@
+"""Fill a rank's fragments from a source, reading only the ranges that they cover."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from dstrainer.checkpoint.formats.native.reader import Checkpoint
+from dstrainer.checkpoint.load.match_names import windows
+from dstrainer.checkpoint.source import Source
+from dstrainer.distributed.host_group import World
+from dstrainer.tensors.fragment import Fragment
+
+
+def load_range(target: torch.Tensor, offset: int, source: Source, stored_key: str, *, ema: bool = False) -> None:
+    for start, stop in windows(offset, offset + target.numel()):
+        target[start - offset : stop - offset].copy_(source.read(stored_key, start, stop, ema=ema))
+
+
+def load_masters(fragments: Iterable[Fragment], source: Source, pairs: Mapping[str, str], *, ema: bool = False) -> None:
+    for fragment in fragments:
+        if fragment.key in pairs:
+            load_range(fragment.master, fragment.offset, source, pairs[fragment.key], ema=ema)
+
+
+def load_buffers(buffers: Mapping[str, torch.Tensor], source: Source, pairs: Mapping[str, str], world: World) -> None:
+    """On the world size that saved them each rank gets its own back; on another, all get rank 0's."""
+    for key, buffer in buffers.items():
+        if key not in pairs or not buffer.numel():
+            continue
+        if (
+            isinstance(source, Checkpoint)
+            and source.world_size == world.size
+            and source.tensors[pairs[key]].role == "buffer"
+        ):
+            values = source.read_buffer(pairs[key], world.rank)
+        else:
+            values = source.read(pairs[key], 0, buffer.numel())
+        buffer.detach().copy_(values.view(buffer.shape))
+
+
+def load_moments(fragments: Iterable[Fragment], source: Source, pairs: Mapping[str, str]) -> None:
+    """A fragment without a pair starts afresh."""
+    for fragment in fragments:
+        moments = fragment.moments
+        assert moments is not None
+        if fragment.key not in pairs:
+            for tensor in moments.tensors.values():
+                tensor.zero_()
+            continue
+        whole = [(fragment.offset, fragment.stop)]
+        for start, stop in whole if moments.encoding == "came" else windows(fragment.offset, fragment.stop):
+            moments.narrow(start, stop).fill(source.read_moments(pairs[fragment.key], start, stop))

@@ -1,0 +1,1 @@
+"""Write a checkpoint in the background, and copy it to the mirror."""

@@ -1,0 +1,122 @@
+"""Save in the background, from the live tensors, while the next forward and backward passes run."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from dstrainer.checkpoint.retention import Retention
+from dstrainer.checkpoint.save.mirror_uploader import Uploader
+from dstrainer.checkpoint.save.writer import CheckpointWriter, Snapshot, StoredFrozen
+from dstrainer.checkpoint.store import Holdings
+from dstrainer.checkpoint.transformers_originals import forget_assembled
+from dstrainer.config import CheckpointConfig
+from dstrainer.distributed.host_group import World
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE_ON_FAILURE = 60.0
+
+
+class Saver:
+    """All ranks make the same calls. One save runs at a time."""
+
+    def __init__(self, holdings: Holdings, config: CheckpointConfig, world: World, assets: Mapping[str, bytes]) -> None:
+        self._shelf, self._disks = holdings.shelf, holdings.disks
+        self._config, self._world, self._assets = config, world, assets
+        self.uploader = Uploader(holdings.mirror, config, holdings.disks, world) if holdings.mirror else None
+        self._retention = Retention()
+        self._background = World()
+        self._thread: threading.Thread | None = None
+        self._streamed = threading.Event()
+        self._error: BaseException | None = None
+        self._stalled = 0.0
+        self._device = torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
+        self.stored_frozen: StoredFrozen | None = None
+        self.has_failed = False
+
+    def start(self, snapshot: Snapshot, retention: Retention) -> None:
+        self.finish()
+        with self.stalling():
+            if self._device is not None:
+                torch.accelerator.synchronize()
+            self._streamed.clear()
+            self._retention = retention
+            if self.uploader:
+                retention = replace(retention, steps=[*retention.steps, *self.uploader.needed_steps])
+            self._thread = threading.Thread(target=self._save, args=(snapshot, retention), daemon=True)
+            self._thread.start()
+        if not self._config.asynchronous:
+            self.finish()
+
+    def wait_until_streamed(self) -> None:
+        """Call before anything writes to masters, moments or averages."""
+        if self._thread:
+            with self.stalling():
+                self._streamed.wait()
+                # Ranks that wait for a slower one here cannot run into NCCL's timeout.
+                self._world.barrier()
+
+    def poll(self) -> None:
+        """If the save has ended on all ranks, raise its error, if it had one."""
+        if self._thread and not any(self._world.all_gather(self._thread.is_alive())):
+            self.finish()
+        if self.uploader:
+            self.uploader.poll()
+
+    def finish(self) -> None:
+        if self._thread:
+            with self.stalling():
+                self._thread.join()
+            error, self._thread, self._error = self._error, None, None
+            if error:
+                self.has_failed = True
+                raise error
+            if self.uploader and self.stored_frozen:
+                self.uploader.offer(self.stored_frozen.checkpoint, self._retention)
+
+    def close(self) -> None:
+        """A run that fails gives a save under way some time to commit; it cannot if another rank has gone."""
+        if self._thread:
+            self._thread.join(_PATIENCE_ON_FAILURE)
+        else:
+            self._background.close()
+        if self.uploader:
+            self.uploader.close()
+
+    @contextmanager
+    def stalling(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._stalled += time.perf_counter() - started
+
+    def take_stall_seconds(self) -> float:
+        stalled, self._stalled = self._stalled, 0.0
+        return stalled
+
+    def _save(self, snapshot: Snapshot, retention: Retention) -> None:
+        started = time.perf_counter()
+        try:
+            if self._device is not None:
+                # A new thread starts on device 0, and would make a context there.
+                torch.accelerator.set_device_index(self._device)
+            writer = CheckpointWriter(self._shelf, self._disks, self._background, snapshot, self._assets)
+            self.stored_frozen = writer.write(self.stored_frozen, self._streamed.set)
+            logger.info("Saved %s in %.2f s.", self._shelf.checkpoint(snapshot.step), time.perf_counter() - started)
+            if self._disks.is_keeper:
+                self._prune(retention)
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._streamed.set()
+            forget_assembled()
+
+    def _prune(self, retention: Retention) -> None:
+        try:
+            self._shelf.prune(retention)
+        except OSError as error:
+            logger.warning("An old checkpoint could not be removed: %s", error)

@@ -1,0 +1,146 @@
+"""Render a chat with the model's template, and find the assistant's turns in the result.
+
+Few templates mark those turns, and the marks do not agree on headers and end-of-turn tokens. So a turn is what the
+model would generate: it starts where the prompt for it stops, and ends with its end-of-turn token.
+"""
+
+import datetime
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dstrainer.data.text.row_formats import Chat, RowError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# A Unicode noncharacter. It breaks up special tokens that a message only quotes, until the turns have been found.
+_QUOTE_MARK = "\ufdd0"
+# Some templates print today's date, but the tokens must be the same on the day that a run resumes. transformers passes
+# no functions to a template, so a macro hides its clock.
+_STOPPED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('%{code}', '{datetime.date(2025, 1, 1):%{code}}')" for code in [*"YymdbBaAHMSIpF", "-d"])
+    + " }}{% endmacro %}\n"
+)
+_OTHER_FORMS = 'Write the rows as "prompt" and "completion" strings, or as "input_ids" with "labels".'
+
+
+class RenderedChat(NamedTuple):
+    text: str
+    # The character ranges that carry loss.
+    turns: list[tuple[int, int]]
+    # A position inside each special token that a message quotes.
+    quoted: list[int]
+
+
+class _TurnShape(NamedTuple):
+    """What a template writes around an assistant's words."""
+
+    generation_prompt: str
+    # The header, for a template that writes none when asked for a generation prompt.
+    missing_header: str
+    end_of_turn: str
+    # What follows the end-of-turn token of the last turn.
+    trailer: str
+
+
+def _any_of(words: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
+
+
+class ChatRenderer:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        if not tokenizer.chat_template:
+            raise RowError(f"the model's tokenizer has no chat template. Use a chat model. Or: {_OTHER_FORMS}")
+        if not getattr(tokenizer, "is_fast", False):
+            raise RowError(f"chats need a tokenizer with a tokenizer.json, which tells token offsets. {_OTHER_FORMS}")
+        self._tokenizer = tokenizer
+        added = [token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
+        self._special = re.compile(_any_of(token.content for token in added if token.special))
+        self._closing = re.compile(rf"\s*({_any_of(token.content for token in added)})")
+
+    def render(self, chat: Chat) -> RenderedChat:
+        messages, tools = self._mark_quotes([chat.messages, chat.tools])
+        text = self._apply(messages, tools)
+        calls_tools = any(message.get("tool_calls") for message in messages)
+        if calls_tools and text == self._apply([message | {"tool_calls": None} for message in messages], tools):
+            raise RowError('the chat template leaves "tool_calls" out. Write the calls into "content".')
+        turns = [self._find_turn(text, messages, tools, index) for index in chat.trained_turns]
+
+        def unmarked(position: int) -> int:
+            return position - text.count(_QUOTE_MARK, 0, position)
+
+        quoted = [mark.start() - earlier - 1 for earlier, mark in enumerate(re.finditer(_QUOTE_MARK, text))]
+        return RenderedChat(text.replace(_QUOTE_MARK, ""), [(unmarked(a), unmarked(b)) for a, b in turns], quoted)
+
+    def _mark_quotes(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._mark_quotes(item) for item in value]
+        if isinstance(value, dict):
+            return {self._mark_quotes(key): self._mark_quotes(item) for key, item in value.items()}
+        if not isinstance(value, str):
+            return value
+        if _QUOTE_MARK in value:
+            raise RowError("a message has U+FDD0, which is not a character. Remove it.")
+        return self._special.sub(lambda token: token[0][0] + _QUOTE_MARK + token[0][1:], value)
+
+    def _apply(self, messages: list[dict], tools: list[dict] | None = None, *, prompt: bool = False) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools,
+                tokenize=False,
+                add_generation_prompt=prompt,
+                chat_template=_STOPPED_CLOCK + self._tokenizer.get_chat_template(tools=tools),
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise RowError(f"the model's chat template refuses these messages ({error}). Change the row.") from None
+
+    @cached_property
+    def _shape(self) -> _TurnShape:
+        question, answer = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because of zebras"}
+        asked, prompt = self._apply([question]), self._apply([question], prompt=True)
+        head, found, tail = self._apply([question, answer]).partition(answer["content"])
+        if not found:
+            raise RowError(f'the chat template leaves the assistant\'s "content" out. {_OTHER_FORMS}')
+        header = head[len(prompt) :] if asked == prompt else ""
+        closing = self._closing.match(tail)
+        return _TurnShape(
+            generation_prompt=prompt[len(asked) :] if prompt.startswith(asked) else "",
+            # A lone space belongs to the first word's token.
+            missing_header=header.rstrip(" "),
+            end_of_turn=closing[1] if closing else "",
+            trailer=tail[closing.end() :] if closing else "",
+        )
+
+    def _find_turn(self, text: str, messages: list[dict], tools: list[dict] | None, index: int) -> tuple[int, int]:
+        shape = self._shape
+        so_far = text if index + 1 == len(messages) else self._apply(messages[: index + 1], tools)
+        so_far = so_far.removesuffix(shape.trailer)
+        if index > 0:
+            prompt = self._apply(messages[:index], tools, prompt=True) + shape.missing_header
+        elif shape.generation_prompt and so_far.count(shape.generation_prompt) == 1:
+            prompt = "".join(so_far.partition(shape.generation_prompt)[:2])
+        else:
+            raise RowError("the chat starts with the assistant. Put a system or user message first.")
+        start = len(prompt)
+        if text.startswith(prompt) and so_far.startswith(prompt):
+            if text.startswith(so_far):
+                return start, len(so_far)
+            if end := self._end_of_rewritten_turn(text, start, so_far[start:]):
+                return start, end
+        raise RowError(
+            f"the chat template writes message {index + 1} or those before it differently once the chat goes on, "
+            f"so the assistant's tokens cannot be told from the rest. {_OTHER_FORMS}"
+        )
+
+    def _end_of_rewritten_turn(self, text: str, start: int, as_last_turn: str) -> int | None:
+        """Reasoning models drop the thoughts of earlier turns. Accept that if what is left is the turn's own end."""
+        if not self._shape.end_of_turn:
+            return None
+        answer, closing, _ = text[start:].partition(self._shape.end_of_turn)
+        if closing and answer.strip() and as_last_turn.endswith(answer.lstrip() + closing):
+            return start + len(answer + closing)
+        return None

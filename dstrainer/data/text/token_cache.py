@@ -1,0 +1,175 @@
+"""The on-disk cache of tokenised samples.
+
+An entry is one file of four parts:
+
+    tokens   an int32 for each token: its id, or the id's complement (below zero) if it carries no loss
+    index    for each sample, where its tokens end and their checksum, as two uint64
+    summary  JSON
+    footer   the summary's length and checksum, as two uint64
+"""
+
+import json
+import logging
+import os
+import struct
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import xxhash
+from filelock import AcquireReturnProxy, Timeout
+
+from dstrainer.data.text.packing import Tally
+from dstrainer.data.text.row_formats import Tokens
+from dstrainer.errors import UserError
+from dstrainer.utils.disk_cache import cache_root
+from dstrainer.utils.folder_lock import lease
+
+logger = logging.getLogger(__name__)
+
+# Raise this whenever the same files and tokenizer would give another entry.
+FORMAT_VERSION = 1
+# An entry up to this size is checked whole when it is opened. Every sample is also checked when it is read.
+VERIFY_WHOLE_BYTES = 64 << 20
+
+_TOKEN = np.dtype("<i4")
+_PAIR = struct.Struct("<QQ")
+
+# Yields the samples, and counts in the tally what became of the rows.
+SampleSource = Callable[[Tally], Iterable[Tokens]]
+
+
+@dataclass(frozen=True)
+class _Summary:
+    samples: int
+    tokens: int
+    # Of the tokens and the index.
+    digest: str
+    tally: dict[str, int]
+
+
+class CacheEntry:
+    """The samples of one entry, memory-mapped. Raises ValueError if the file is cut or damaged."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        data = np.asarray(np.memmap(path, dtype=np.uint8, mode="r"))
+        if len(data) < _PAIR.size:
+            raise ValueError("it has no footer")
+        length, checksum = _PAIR.unpack(data[-_PAIR.size :].data)
+        body, text = data[: -_PAIR.size - length], data[-_PAIR.size - length : -_PAIR.size]
+        if length + _PAIR.size > len(data) or xxhash.xxh3_64_intdigest(text.data) != checksum:
+            raise ValueError("its summary is cut or altered")
+        summary = _Summary(**json.loads(text.tobytes()))
+        token_bytes = summary.tokens * _TOKEN.itemsize
+        if len(body) != token_bytes + summary.samples * _PAIR.size:
+            raise ValueError("it has the wrong size")
+        if len(body) <= VERIFY_WHOLE_BYTES and xxhash.xxh3_128_hexdigest(body.data) != summary.digest:
+            raise ValueError("its tokens are altered")
+        self.digest, self.token_count, self.tally = summary.digest, summary.tokens, Tally(**summary.tally)
+        self._tokens = body[:token_bytes].view(_TOKEN)
+        self._index = body[token_bytes:].view("<u8").reshape(-1, 2)
+
+    def __reduce__(self) -> tuple[Callable[[Path, str], "CacheEntry"], tuple[Path, str]]:
+        return _reopen, (self.path, self.digest)
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    @property
+    def longest(self) -> int:
+        return int(np.diff(self._index[:, 0].astype(np.int64), prepend=0).max())
+
+    def sample(self, position: int) -> Tokens:
+        position = range(len(self))[position]
+        start = int(self._index[position - 1, 0]) if position else 0
+        end, checksum = self._index[position].tolist()
+        stored = np.array(self._tokens[start:end])
+        if xxhash.xxh3_64_intdigest(stored.data) != checksum:
+            with suppress(OSError):
+                self.path.unlink()
+            raise UserError(f"The token cache {self.path} is damaged. Run again to rebuild it.")
+        return Tokens(np.where(stored < 0, ~stored, stored).astype(np.int64), stored >= 0)
+
+
+def _reopen(path: Path, digest: str) -> CacheEntry:
+    entry = _open_if_sound(path)
+    if entry is None or entry.digest != digest:
+        raise UserError(f"The token cache {path} was removed or changed during the run. Run again to rebuild it.")
+    return entry
+
+
+def cached_samples(cache_dir: Path | None, key: object, source: SampleSource) -> CacheEntry:
+    """The entry for `key`, a JSON value. Of the processes that miss it at once, only one runs `source`."""
+    name = xxhash.xxh3_128_hexdigest(json.dumps([FORMAT_VERSION, key]).encode())
+    path = cache_root(cache_dir) / "tokens" / f"{name}.tokens"
+    # A hit takes no lock, so that a read-only cache works.
+    if (entry := _open_if_sound(path)) is not None:
+        return entry
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _acquire(path.with_suffix(".lease")):
+            if (entry := _open_if_sound(path)) is not None:
+                return entry
+            if path.exists():
+                logger.warning("The token cache %s is damaged, and is being rebuilt.", path)
+            _write_atomically(path, source)
+            return CacheEntry(path)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the token cache in {path.parent}: {error.strerror or error}. "
+            "Set DSTRAINER_CACHE to a writable folder with room for 4 bytes a token."
+        ) from None
+
+
+def _open_if_sound(path: Path) -> CacheEntry | None:
+    try:
+        return CacheEntry(path)
+    except (OSError, ValueError):
+        return None
+
+
+def _acquire(path: Path) -> AcquireReturnProxy:
+    lock = lease(path)
+    try:
+        return lock.acquire(timeout=5)
+    except Timeout:
+        logger.info("Waiting for another process to tokenise the same data (it holds %s).", path)
+        return lock.acquire()
+
+
+def _write_atomically(path: Path, source: SampleSource) -> None:
+    for left_by_killed_run in path.parent.glob(f"{path.stem}.*.partial"):
+        left_by_killed_run.unlink(missing_ok=True)
+    # A name of its own, because some network file systems do not share locks between nodes.
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as index:
+            _write_entry(file, index, source)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _write_entry(file: BinaryIO, index: BinaryIO, source: SampleSource) -> None:
+    tally, digest = Tally(), xxhash.xxh3_128()
+    samples = tokens = 0
+    for sample in source(tally):
+        stored = np.where(sample.trained, sample.ids, ~sample.ids).astype(_TOKEN).tobytes()
+        samples, tokens = samples + 1, tokens + len(sample.ids)
+        file.write(stored)
+        digest.update(stored)
+        index.write(_PAIR.pack(tokens, xxhash.xxh3_64_intdigest(stored)))
+    index.seek(0)
+    while block := index.read(1 << 20):
+        file.write(block)
+        digest.update(block)
+    summary = json.dumps(asdict(_Summary(samples, tokens, digest.hexdigest(), asdict(tally)))).encode()
+    file.write(summary + _PAIR.pack(len(summary), xxhash.xxh3_64_intdigest(summary)))

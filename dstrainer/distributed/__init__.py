@@ -1,0 +1,1 @@
+"""Start the ranks, pass host values between them, and notice when one dies."""

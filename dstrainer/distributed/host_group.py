@@ -1,0 +1,79 @@
+"""Host-side agreement between ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from dstrainer.distributed.launcher import await_count
+from dstrainer.errors import TrainingError, UserError
+
+T = TypeVar("T")
+
+# Ranks wait here while one of them exports a large model. Noticing a dead peer is PeerWatch's job.
+_PATIENCE = timedelta(hours=6)
+
+
+class World:
+    """All ranks, over a gloo group of its own: NCCL moves device tensors only, and a group is not thread-safe."""
+
+    def __init__(self) -> None:
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._meetings = 0
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def store(self) -> Any:
+        """This group's part of the rendezvous store, which can be used beside a collective."""
+        return dist.distributed_c10d._get_process_group_store(self.group)
+
+    def all_gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and nothing on the others."""
+        values: list[Any] = [None] * self.size if self.is_main else []
+        dist.gather_object(value, values or None, dst=0, group=self.group)
+        return values
+
+    def broadcast(self, value: T, rank: int = 0) -> T:
+        """That rank's value."""
+        box = [value]
+        dist.broadcast_object_list(box, src=rank, group=self.group)
+        return box[0]
+
+    def barrier(self) -> None:
+        dist.barrier(self.group)
+
+    def all_arrive_within(self, seconds: float) -> bool:
+        """Through the store, so that it is safe while other ranks wait in a collective. All get the same answer."""
+        self._meetings += 1
+        arrived, verdict = f"arrived-{self._meetings}", f"verdict-{self._meetings}"
+        store = self.store
+        store.add(arrived, 1)
+        all_came = await_count(store, arrived, self.size, seconds)
+        return bool(store.compare_set(verdict, "", "all" if all_came else "some") == b"all")
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A block without collectives whose known errors, on any rank, are raised on all."""
+        error: Exception | None = None
+        try:
+            yield
+        except (UserError, TrainingError) as caught:
+            error = caught
+        for shared in self.all_gather(error):
+            if shared is not None:
+                raise error or shared
+
+    def close(self) -> None:
+        dist.destroy_process_group(self.group)

@@ -1,0 +1,90 @@
+"""Choose the networks to export, and list the tensors and files of each under the names that they will have."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from dstrainer.checkpoint.formats.deepspeed.model_states import UNSAVED
+from dstrainer.checkpoint.formats.hf_files import read_assets
+from dstrainer.checkpoint.source import Source
+from dstrainer.errors import UserError
+from dstrainer.export.options import ExportOptions
+from dstrainer.tensors.info import TensorInfo
+from dstrainer.tensors.keys import split_key
+from dstrainer.utils.text import abridged
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Network:
+    source: Source
+    # Its folder within the output, which is empty if it is the only one.
+    subfolder: str
+    # From each name to the source's key. Tied names have one key.
+    keys: dict[str, str]
+    assets: dict[str, bytes]
+
+    def info(self, name: str) -> TensorInfo:
+        return self.source.tensors[self.keys[name]]
+
+
+def choose_networks(source: Source, options: ExportOptions) -> list[Network]:
+    _check_content(source, options)
+    keys: dict[str, dict[str, str]] = {network: {} for network in source.networks}
+    for key, info in source.tensors.items():
+        for network, name in map(split_key, (key, *info.aliases)):
+            keys[network][name] = key
+    if options.network is not None and options.network not in keys:
+        raise UserError(f"--network {options.network} is not in {source.path}. Choose from: {', '.join(keys)}.")
+    trained = [name for name, own in keys.items() if any(source.tensors[key].role == "trained" for key in own.values())]
+    chosen = [options.network] if options.network is not None else trained or list(keys)
+    if options.network is None and (frozen := [name for name in keys if name not in chosen]):
+        log.info("Leaving out the networks that were not trained: %s. --network exports one.", abridged(frozen))
+    extra = _assets_from(options.config_from)
+    return [
+        Network(
+            source,
+            name if len(chosen) > 1 else "",
+            _strip(keys[name], options.strip_prefix),
+            source.assets(name) | extra,
+        )
+        for name in chosen
+    ]
+
+
+def _check_content(source: Source, options: ExportOptions) -> None:
+    if not source.tensors:
+        raise UserError(f"{source.path} holds no tensors. Name a checkpoint or a model.")
+    if options.weights == "ema" and not source.has_ema:
+        raise UserError(f"--weights ema: {source.path} has no EMA weights. Leave the option out.")
+    if unsaved := source.run_state.get(UNSAVED):
+        lack = f"{source.path} holds no values for {abridged(unsaved)}"
+        if not options.allow_missing:
+            raise UserError(
+                f"{lack}: ZeRO-3 does not save a trainable parameter that is in no optimizer group. "
+                "Pass --allow_missing to export the rest, and take these from the weights that the run began with."
+            )
+        log.warning("%s. They are left out.", lack)
+
+
+def _assets_from(folder: Path | str | None) -> dict[str, bytes]:
+    if folder is None:
+        return {}
+    assets = read_assets(Path(folder))
+    if not assets:
+        raise UserError(f"--config_from {folder} is not a folder with a model's config or tokenizer. Name one that is.")
+    return assets
+
+
+def _strip(keys: dict[str, str], prefix: str) -> dict[str, str]:
+    if not prefix:
+        return keys
+    if not any(name.startswith(prefix) for name in keys):
+        raise UserError(f"--strip_prefix {prefix} begins no name. The names are like {abridged(list(keys))}.")
+    stripped: dict[str, str] = {}
+    for name, key in keys.items():
+        short = name.removeprefix(prefix).removeprefix(".") if name.startswith(prefix) else name
+        if not short or stripped.setdefault(short, key) != key:
+            raise UserError(f"--strip_prefix {prefix} leaves {name} without a name of its own. Choose another prefix.")
+    return stripped

@@ -1,0 +1,153 @@
+"""Make an export appear whole or not at all: write it into a hidden folder, then move it into place."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO
+
+from dstrainer.errors import UserError
+from dstrainer.export.replacement import ENTRY_POINT, Replacement
+from dstrainer.utils.atomic_files import flush
+
+_PARTIAL = ".export-partial"
+
+
+@contextlib.contextmanager
+def staged(out: Path, *, force: bool, protected: Iterable[Path], same_model: bool = False) -> Iterator[Path]:
+    """A folder to write into, whose content is in `out` after the block. No `protected` file is replaced.
+
+    `same_model` says that `out` can hold only other weights of this model, so that what lies beside them still fits.
+    """
+    try:
+        target = out.resolve()
+        _check_target(out, force)
+        # The name is fixed, so that the next export removes what a killed one left.
+        staging = target / _PARTIAL if target.exists() else _beside(target)
+        with _parents_of(staging), _claimed(staging, out):
+            yield staging
+            _publish(staging, target, Replacement(list(protected), same_model))
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {out}: {error.strerror or error}. Export to a place that is writable and has room."
+        ) from error
+
+
+@contextlib.contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that is on the disk when the block ends."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_stream(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    """A large file. A thread keeps flushing it, so that the disk works while the next parts are made."""
+    with new_file(path) as file, ThreadPoolExecutor(1) as disk:
+        flushing = disk.submit(os.fdatasync, file.fileno())
+        for part in parts:
+            file.write(part)
+            if flushing.done():
+                flushing.result()
+                flushing = disk.submit(os.fdatasync, file.fileno())
+        # The system reports a failed write only once, so no result may go unseen.
+        flushing.result()
+
+
+def write_files(folder: Path, files: dict[str, bytes]) -> None:
+    for name, data in files.items():
+        with new_file(inside(folder, name)) as file:
+            file.write(data)
+
+
+def inside(folder: Path, name: str) -> Path:
+    """For a relative name that was read from a checkpoint."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise UserError(f"The checkpoint names a file {name!r} that would lie outside the output folder. Rename it.")
+    return folder / name
+
+
+def _beside(target: Path) -> Path:
+    return target.with_name(f".{target.name}{_PARTIAL}")
+
+
+def _check_target(out: Path, force: bool) -> None:
+    if out.is_dir():
+        if not force and any(path.name != _PARTIAL for path in out.iterdir()):
+            raise UserError(f"{out} is not empty. Choose another folder, or pass --force to replace the model in it.")
+    elif out.exists():
+        raise UserError(f"{out} is a file, but an export is a folder. Choose another name.")
+    elif out.suffix == ".safetensors":
+        raise UserError(f"{out} is the name of a file, but an export is a folder. Try {out.with_suffix('')}.")
+
+
+@contextlib.contextmanager
+def _parents_of(path: Path) -> Iterator[None]:
+    created = [parent for parent in path.parents if not parent.exists()]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError):
+            for parent in created:
+                parent.rmdir()
+        raise
+
+
+@contextlib.contextmanager
+def _claimed(staging: Path, out: Path) -> Iterator[None]:
+    """The folder, empty and this process's alone. It is gone after the block."""
+    staging.mkdir(exist_ok=True)
+    with _descriptor(staging) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another export is writing {out}. Wait for it, or choose another folder.") from None
+        except OSError:
+            pass  # Some network file systems cannot lock a folder.
+        try:
+            for leftover in staging.iterdir():
+                _remove(leftover)
+            yield
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _publish(staging: Path, target: Path, replacement: Replacement) -> None:
+    for folder in staging.glob("**/"):
+        flush(folder)
+    if staging.parent != target:
+        staging.rename(target)
+        flush(target.parent)
+        return
+    stale, moves = replacement.plan(staging, target)
+    # An entry point that is the whole model is exchanged in one step. Otherwise it must not meet the other's parts.
+    lone = {new for old, new in moves if new.suffix == ".safetensors" and ENTRY_POINT.fullmatch(new.name)}
+    for path in sorted(set(stale) - lone, key=lambda path: not ENTRY_POINT.fullmatch(path.name)):
+        _remove(path)
+    for old, new in sorted(moves, key=lambda move: bool(ENTRY_POINT.fullmatch(move[1].name))):
+        old.replace(new)
+    for folder in {new.parent for _, new in moves}:
+        flush(folder)
+    shutil.rmtree(_beside(target), ignore_errors=True)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
+@contextlib.contextmanager
+def _descriptor(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Load and adapt networks. Each video model family has a folder."""

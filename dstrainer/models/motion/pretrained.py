@@ -1,0 +1,61 @@
+"""The two models that Motion starts from."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dstrainer.api.task import BuildContext
+from dstrainer.errors import UserError
+from dstrainer.models.pretrained_files import Component
+from dstrainer.models.sharded_loading import load_transformers
+from dstrainer.models.wan.encoders import Frozen
+
+
+def load_dino(component: Component, context: BuildContext, trained_blocks: int) -> Any:
+    from transformers import AutoConfig, AutoModel
+
+    if not str(component.config.get("model_type")).startswith("dinov2"):
+        raise UserError(f"{component} is not a DINOv2. Give one, such as facebook/dinov2-small.")
+    if context.shapes_only:
+        dino = AutoModel.from_config(AutoConfig.for_model(**component.config), dtype=context.dtype)
+    else:
+        dino = load_transformers(AutoModel, component, context.dtype)
+    dino.requires_grad_(False)
+    for block in list(dino.encoder.layer)[::-1][:trained_blocks]:
+        block.requires_grad_(True)
+    return dino
+
+
+class ImageAutoencoder(Frozen):
+    """diffusers' AutoencoderKL, between frames (N, 3, H, W) in [-1, 1] and latents of about unit variance."""
+
+    def __init__(self, component: Component) -> None:
+        super().__init__(component)
+        config = component.config_of("AutoencoderKL")
+        self.channels: int = config["latent_channels"]
+        self.stride: int = 2 ** (len(config["block_out_channels"]) - 1)
+        self._shift, self._scale = config.get("shift_factor") or 0.0, config.get("scaling_factor", 0.18215)
+
+    def load(self, device: torch.device) -> nn.Module:
+        from diffusers import AutoencoderKL
+
+        # Its own loader, since the published ones have the names of an older diffusers.
+        folder = self.component.weight_files()[0].parent
+        with self.component.loading("weights"):
+            return AutoencoderKL.from_pretrained(folder)
+
+    def outline(self) -> nn.Module:
+        from diffusers import AutoencoderKL
+
+        return AutoencoderKL.from_config(self.component.config)
+
+    @torch.no_grad()
+    def encode_each(self, inputs: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+        with self.on(device) as vae:
+            return [(vae.encode(frames).latent_dist.mode() - self._shift) * self._scale for frames in inputs]
+
+    def decode(self, latents: Tensor) -> Tensor:
+        with self.on(latents.device) as vae:
+            return vae.decode(latents / self._scale + self._shift).sample.clamp(-1, 1)

@@ -1,0 +1,1 @@
+"""The Wan video model: its encoders, and variants of its transformer."""

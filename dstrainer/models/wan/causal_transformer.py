@@ -1,0 +1,111 @@
+"""Wan's transformer with a forward pass that can be causal, hear sound, and stop halfway."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from diffusers import WanTransformer3DModel
+from torch import Tensor, nn
+
+from dstrainer.models.wan.causal_attention import ChunkedAttention, Sight
+from dstrainer.models.wan.causal_options import Causal
+from dstrainer.models.wan.forward import as_tokens, project, unpatch
+
+_AUDIO_WIDTH = 256
+
+
+@dataclass
+class Context:
+    """Where the frames of a call stand in the clip. `past` and `record` have a mapping for each layer."""
+
+    causal: Causal = field(default_factory=Causal)
+    first_frame: int = 0
+    past: Sequence[dict[int, tuple[Tensor, Tensor]]] = ()
+    record: Sequence[dict[int, tuple[Tensor, Tensor]]] = ()
+
+
+class AudioInput(nn.Module):
+    """For each of the first blocks, a vector for each latent frame. They start at zero."""
+
+    def __init__(self, features: int, width: int, blocks: int) -> None:
+        super().__init__()
+        self.projection = nn.Sequential(nn.Linear(features, _AUDIO_WIDTH), nn.LayerNorm(_AUDIO_WIDTH))
+        self.outputs = nn.ModuleList(nn.Linear(_AUDIO_WIDTH, width) for _ in range(blocks))
+        for parameter in self.outputs.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, features: Tensor) -> list[Tensor]:
+        projected = self.projection(features)
+        return [output(projected) for output in self.outputs]
+
+
+class Discriminator(nn.Module):
+    """From a teacher's tokens, the logit that they are a real clip's."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.of_token = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU())
+        self.of_clip = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, 1))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.of_clip(self.of_token(tokens).mean(1)).float().squeeze(1)
+
+
+class DistilledWan(WanTransformer3DModel):
+    """Wan's tensors keep their names. For lip sync it is given an AudioInput as `audio`."""
+
+    # diffusers reads a model's options from this signature.
+    @functools.wraps(WanTransformer3DModel.__init__)  # type: ignore[misc]
+    def __init__(self, **config: Any) -> None:
+        super().__init__(**config)
+        for block in self.blocks:
+            block.attn1.set_processor(ChunkedAttention())
+
+    def forward(
+        self,
+        x: Tensor,
+        t: Tensor,
+        prompt: Tensor,
+        audio: Tensor | None = None,
+        context: Context | None = None,
+        *,
+        halfway: bool = False,
+    ) -> Tensor:
+        """The velocity in fp32, or with `halfway` the tokens after half of the blocks. `t` is (B) or (B, T)."""
+        context, dtype = context or Context(), self.proj_out.weight.dtype
+        grid = self.patch_embedding(x.to(dtype))
+        tokens, each_frame = as_tokens(grid), grid.shape[3] * grid.shape[4]
+        frames = range(context.first_frame, context.first_frame + grid.shape[2])
+        cos, sin = (
+            table[:, frames.start * each_frame :]
+            for table in self.rope(x[:, :, :1].expand(-1, -1, frames.stop, -1, -1))
+        )
+        time, modulation, text, _ = self.condition_embedder(1000 * t.flatten(), prompt.to(dtype))
+        modulation = modulation.unflatten(1, (6, -1))
+        if t.dim() == 2:
+            time, modulation = (
+                each.unflatten(0, t.shape).repeat_interleave(each_frame, 1) for each in (time, modulation)
+            )
+        sounds = [] if audio is None else self.audio(audio.to(dtype))
+        recompute = self.gradient_checkpointing and torch.is_grad_enabled()
+        for number, block in enumerate(self.blocks[: max(1, len(self.blocks) // 2)] if halfway else self.blocks):
+            if number < len(sounds):
+                tokens = tokens + sounds[number].repeat_interleave(each_frame, 1)
+            past, record = (
+                context.past[number] if context.past else {},
+                context.record[number] if context.record else None,
+            )
+            inputs = (
+                tokens,
+                text,
+                modulation,
+                Sight(context.causal, frames, cos[..., 0::2], sin[..., 1::2], past, record),
+            )
+            tokens = self._gradient_checkpointing_func(block, *inputs) if recompute else block(*inputs)
+        if halfway:
+            return tokens
+        return unpatch(
+            project(self, self.norm_out(tokens.float()), time), grid.shape[2:], self.config.patch_size
+        ).float()

@@ -1,1 +1,0 @@
-"""The parts of a running job that the trainer puts together."""

@@ -1,0 +1,20 @@
+"""Prompts without clips, which are all that distribution matching needs."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dstrainer.data.video.dataset import Part, digest_of, mixture_of
+
+
+class Prompts:
+    def __init__(self, parts: Sequence[Part], prepare: Callable[[str], dict[str, Any]]) -> None:
+        self._prompts, self._prepare = [row.prompt for part in parts for row in part.rows], prepare
+        self.mixture = mixture_of(parts, [len(part.rows) for part in parts])
+        self.fingerprint = digest_of(iter(self._prompts))
+
+    def __len__(self) -> int:
+        return len(self._prompts)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {"seed": random.getrandbits(62), "cut": None} | self._prepare(self._prompts[index])

@@ -1,0 +1,91 @@
+"""A video's motion clip, and its pairs of a source frame and a later target."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dstrainer.data.video.dataset import digest_of
+from dstrainer.data.video.decode import Facts, Media, probe, read_frames
+from dstrainer.data.video.manifest import read_rows
+from dstrainer.data.video.tar_shards import Shards, find_shards
+from dstrainer.errors import UnreadableSample
+from dstrainer.tasks.motion.augment import augment
+from dstrainer.tasks.motion.frame_sampling import choose_frames, frames_spanned, stride_for
+from dstrainer.tasks.motion.options import Augmentation, FrameDistance
+
+# The smallest crop has half the side, so larger frames would only be thrown away.
+_LARGEST_ZOOM = 2
+
+
+class _Files:
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._rows = read_rows(path, captions=False, encoding=encoding)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def digest(self) -> str:
+        return digest_of(row.name for row in self._rows)
+
+    def read(self, number: int) -> Media:
+        return Media(self._rows[number].files["video"])
+
+
+def open_videos(name: str, option: str, encoding: str | None = None) -> Shards | _Files:
+    shards = find_shards(name, option)
+    return Shards(shards, option) if shards else _Files(Path(name).expanduser().absolute(), encoding)
+
+
+def frames_at(
+    media: Media, facts: Facts, positions: Sequence[int], size: tuple[int, int], zoom: float = 1
+) -> torch.Tensor:
+    """Bytes (T, 3, H, W), whole, and no larger than needed to cover `zoom` times the size."""
+    scale = min(1.0, zoom * max(size[0] / facts.height, size[1] / facts.width))
+    scaled = max(1, round(facts.height * scale)), max(1, round(facts.width * scale))
+    return torch.from_numpy(read_frames(media, facts, positions, scaled)).permute(0, 3, 1, 2)
+
+
+@dataclass
+class MotionSamples:
+    videos: Shards | _Files
+    limit: int | None
+    num_frames: int
+    fps: float
+    size: tuple[int, int]
+    distance: FrameDistance
+    of_clip: Augmentation
+    of_pair: Augmentation
+
+    @property
+    def fingerprint(self) -> str:
+        return self.videos.digest()
+
+    def __len__(self) -> int:
+        return min(len(self.videos), self.limit or len(self.videos))
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        media, draws = self.videos.read(index), random.Random(random.getrandbits(62))
+        facts = probe(media)
+        stride = stride_for(facts.fps, self.fps)
+        if facts.frames < (needed := frames_spanned(self.num_frames, stride)):
+            raise UnreadableSample(
+                f"{media.name} is too short: it has {facts.frames} frames, and a sample spans {needed}."
+            )
+        choice = choose_frames(facts.frames, facts.fps, stride, self.num_frames, self.distance, draws)
+        frames = frames_at(media, facts, choice.clip + choice.targets, self.size, _LARGEST_ZOOM)
+        clip, targets = frames[: self.num_frames], frames[self.num_frames :]
+        pairs = [
+            augment(torch.stack(pair), self.size, self.of_pair, draws) for pair in zip(clip, targets, strict=False)
+        ]
+        sources, targets = torch.stack(pairs).unbind(1)
+        return {
+            "seed": draws.getrandbits(62),
+            "clip": augment(clip, self.size, self.of_clip, draws),
+            "sources": sources,
+            "targets": targets,
+            "distances": torch.tensor(choice.distances),
+        }

@@ -1,0 +1,1 @@
+"""Fragments of parameters, and the keys that name them."""

@@ -1,0 +1,21 @@
+"""The files that make exported weights a loadable model."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import nn
+
+from dstrainer.api.task import Task
+from dstrainer.checkpoint.formats.native.reader import ASSETS
+
+
+def collect_assets(task: Task, networks: Mapping[str, nn.Module]) -> dict[str, bytes]:
+    """Each network's files, by their names within a checkpoint."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, network in networks.items():
+            folder = Path(scratch, ASSETS, name)
+            folder.mkdir(parents=True)
+            task.save_config(name, network, folder)
+        files = sorted(file for file in Path(scratch).rglob("*") if file.is_file())
+        return {file.relative_to(scratch).as_posix(): file.read_bytes() for file in files}

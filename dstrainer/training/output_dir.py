@@ -1,0 +1,68 @@
+"""A run's output folder, which one job holds at a time."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from filelock import Timeout
+
+from dstrainer.checkpoint.directory import FOLDER_NAME, Shelf
+from dstrainer.checkpoint.storage.disk_groups import Disks
+from dstrainer.distributed.heartbeat import FAILED, end_process
+from dstrainer.distributed.host_group import World
+from dstrainer.errors import UserError
+from dstrainer.utils.folder_lock import folder_locked
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def shelf(self) -> Shelf:
+        return Shelf(self.path / FOLDER_NAME)
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def finals(self) -> dict[str, Path]:
+        """By the weights that each holds."""
+        return {"model": self.path / "final", "ema": self.path / "final-ema"}
+
+    def results(self) -> list[Path]:
+        """What an earlier run has left that a fresh one would replace."""
+        checkpoints = [self.shelf.checkpoint(step) for step in self.shelf.steps()]
+        finals = [folder for folder in self.finals.values() if any(folder.glob("[!.]*"))]
+        return checkpoints + finals + [log for log in [self.metrics] if log.exists() and log.stat().st_size]
+
+    @contextmanager
+    def held(self, world: World) -> Iterator[Disks]:
+        """Locked on every disk that it lies on."""
+        with ExitStack() as stack:
+            with world.together():
+                if world.is_main:
+                    self._lock(self.path, stack)
+            # The checkpoints' folder may be a link to another disk.
+            place = self.shelf.path if self.shelf.path.is_symlink() else self.path
+            disks = Disks.find(place, world)
+            with world.together():
+                if disks.is_keeper and not world.is_main:
+                    self._lock(place, stack)
+            yield disks
+
+    def _lock(self, place: Path, stack: ExitStack) -> None:
+        taken = f"error: this job has lost its lock on {self.path}, probably to another job, and ends without saving."
+        try:
+            place.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(folder_locked(place, partial(end_process, FAILED, taken)))
+        except Timeout:
+            raise UserError(
+                f"Another job is running in {self.path}. Wait for it to end, or choose another --output_dir. If you "
+                f"are sure that none is, remove {place / '.lock'}."
+            ) from None
+        except OSError as error:
+            raise UserError(f"--output_dir {self.path} cannot be written to: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""From a gradient to the new weights: clipping, optimizers over fragments, schedules and EMA."""

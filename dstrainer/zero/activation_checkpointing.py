@@ -1,0 +1,138 @@
+"""Gradient checkpointing for any task's modules: by a library's own switch, or by class name."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+from dstrainer.api.task import Task
+from dstrainer.config import TrainConfig
+from dstrainer.errors import UserError
+from dstrainer.zero.block_compile import Compiler
+
+Stashed = tuple[torch.Tensor, torch.device]
+
+
+def to_host(tensor: torch.Tensor) -> Stashed:
+    # What needs no gradient, such as a mask or a position table, is shared by the layers and stays anyway.
+    if not tensor.requires_grad or isinstance(tensor, nn.Parameter):
+        return tensor, tensor.device
+    on_host = torch.empty_like(tensor, device="cpu", pin_memory=not tensor.is_cpu)
+    # The copy back is queued on the same stream, and the host never reads it.
+    return on_host.copy_(tensor.detach(), non_blocking=True), tensor.device
+
+
+def enable_recomputation(
+    task: Task,
+    networks: Mapping[str, nn.Module],
+    config: TrainConfig,
+    stash: Callable[[torch.Tensor], Stashed] = to_host,
+    compiler: Compiler | None = None,
+) -> list[str]:
+    """Says which networks now recompute. Frozen ones do too, since a gradient may pass through them."""
+    if not config.gradient_checkpointing:
+        return []
+    _check_classes(config.recomputed_classes, networks)
+    classes = {*task.recomputed_classes(), *config.recomputed_classes}
+    recompute = _Recompute(stash if config.offload_activations else None, compiler and compiler(_call))
+    recomputed = [name for name, network in networks.items() if _enable(network, classes, recompute)]
+    if config.offload_activations and not recomputed:
+        raise UserError("--offload_activations: no module is recomputed. Name their classes with --recomputed_classes.")
+    return recomputed
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+@dataclass
+class _Recompute:
+    stash: Callable[[torch.Tensor], Stashed] | None
+    compiled_call: Callable[..., Any] | None
+
+    @torch.compiler.disable
+    def __call__(self, function: Callable[..., Any], *arguments: Any, context_fn: Any = noop_context_fn) -> Any:
+        if self.compiled_call and isinstance(function, partial):
+            # transformers recomputes from within a block's forward, where compiling has stopped at this call.
+            function = partial(self.compiled_call, function)
+        if not torch.is_grad_enabled():
+            return function(*arguments)
+        # Within the function checkpoint's own hooks apply, so these see only its inputs.
+        with torch.autograd.graph.saved_tensors_hooks(self.stash, _from_host) if self.stash else nullcontext():
+            # The reentrant form gives no gradient when the inputs need none, as with frozen embeddings.
+            return checkpoint(function, *arguments, use_reentrant=False, context_fn=context_fn)
+
+
+def _from_host(saved: Stashed) -> torch.Tensor:
+    return saved[0].to(saved[1], non_blocking=True)
+
+
+def _check_classes(wanted: list[str], networks: Mapping[str, nn.Module]) -> None:
+    present = sorted({type(module).__name__ for network in networks.values() for module in network.modules()})
+    for name in wanted:
+        if name not in present:
+            nearest = difflib.get_close_matches(name, present, n=3, cutoff=0)
+            raise UserError(f"--recomputed_classes: no module is a {name}. The nearest are {', '.join(nearest)}.")
+
+
+def _enable(module: Any, classes: set[str], recompute: _Recompute) -> bool:
+    """Named classes take the place of a library's switch in the model that holds them."""
+    if type(module).__name__ in classes:
+        module.forward = partial(_recomputed_forward, module, module.forward, recompute)
+        return True
+    if not any(type(inner).__name__ in classes for inner in module.modules()):
+        if getattr(type(module), "supports_gradient_checkpointing", False):
+            # transformers 5.17 has only the second name, which later releases deprecate.
+            enable = getattr(module, "activation_checkpointing_enable", module.gradient_checkpointing_enable)
+            enable({"use_reentrant": False})
+            for inner in module.modules():
+                if hasattr(inner, "_gradient_checkpointing_func"):
+                    inner._gradient_checkpointing_func = recompute
+            if not any(parameter.requires_grad for parameter in module.parameters()):
+                # transformers makes the embeddings need a gradient, which would send one through a teacher for nothing.
+                for hook in getattr(module, "_require_grads_hooks", ()):
+                    hook.remove()
+            return True
+        if getattr(type(module), "_supports_gradient_checkpointing", False):
+            module.enable_gradient_checkpointing(recompute)
+            return True
+    return sum(_enable(child, classes, recompute) for child in module.children()) > 0
+
+
+def _recomputed_forward(
+    module: nn.Module, forward: Callable[..., Any], recompute: _Recompute, /, *arguments: Any, **keywords: Any
+) -> Any:
+    # checkpoint looks only among its positional arguments for tensors to keep, and for devices to reseed.
+    names, count = list(keywords), len(arguments)
+
+    def call(*flat: Any) -> Any:
+        return forward(*flat[:count], **dict(zip(names, flat[count:], strict=True)))
+
+    return recompute(call, *arguments, *keywords.values(), context_fn=lambda: (nullcontext(), _EarlierBuffers(module)))
+
+
+class _EarlierBuffers:
+    """Made before the first pass. The second sees the buffers as they were then, and leaves no trace in them."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._earlier = [
+            (inner, name, buffer.clone())
+            for inner in module.modules()
+            for name, buffer in inner.named_buffers(recurse=False)
+            if name not in inner._non_persistent_buffers_set
+        ]
+
+    def __enter__(self) -> None:
+        self._current = [getattr(inner, name) for inner, name, _ in self._earlier]
+        for inner, name, buffer in self._earlier:
+            setattr(inner, name, buffer.clone())
+
+    def __exit__(self, *error: object) -> None:
+        for (inner, name, _), buffer in zip(self._earlier, self._current, strict=True):
+            setattr(inner, name, buffer)

@@ -1,0 +1,1 @@
+"""Where dstrainer replaces or wraps DeepSpeed's own methods."""

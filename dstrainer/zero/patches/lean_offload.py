@@ -1,0 +1,128 @@
+"""Lean offload: DeepSpeed reduces the gradient, and everything from there to the new weights is ours.
+
+DeepSpeed would send a gradient to the device and back to accumulate it, widen it into an fp32 buffer, and cast the
+masters in a pass of its own. The values that reach the optimizer are the same either way.
+"""
+
+import ctypes
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from deepspeed.runtime.utils import combine_grad_norm_groups
+
+from dstrainer.distributed.host_group import World
+from dstrainer.optim import kernel
+from dstrainer.zero import accelerator
+from dstrainer.zero.config.resolve import Settings
+from dstrainer.zero.partitions import Stage
+from dstrainer.zero.patches import grad_norm
+from dstrainer.zero.patches.host_gradients import DownloadedGradients, HostGradients
+from dstrainer.zero.pinning import PinnedMemory
+
+_M_MMAP_THRESHOLD = -3
+_RETURNED_FROM_BYTES = 1 << 20
+
+# Takes the flat masters, which have their gradients, and the gradient's norm. Both still carry the loss scale.
+ApplyUpdate = Callable[[list[torch.Tensor], float], None]
+
+
+def returns_memory(settings: Settings) -> bool:
+    """Not in fp32, which is for CPUs: there, faulting the activations' pages in again slows every step."""
+    return settings.config.lean_offload and settings.dtype != torch.float32
+
+
+def return_freed_memory() -> None:
+    """glibc otherwise raises this threshold as it goes, and keeps every gradient that it has freed."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _RETURNED_FROM_BYTES)
+
+
+class LeanOffload:
+    """Takes the place of the offload branches and the step of a started DeepSpeed optimizer."""
+
+    def __init__(
+        self, stage: Stage, settings: Settings, world: World, memory: PinnedMemory, apply_update: ApplyUpdate
+    ) -> None:
+        self._stage = stage
+        self._world = world
+        self._apply_update = apply_update
+        self._zero_stage = settings.stage
+        self._bucket_size = settings.parsed_zero_block().reduce_bucket_size
+        shares = list(stage.shares())
+        # Each flat tensor of masters, with its gradient.
+        self._flat: dict[torch.Tensor, Any] = {share.masters: share.masters.grad for share in shares}
+        self._shares = {share.parameter: share for share in shares if share.length}
+        sums = {parameter: share.of(self._flat[share.masters]) for parameter, share in self._shares.items()}
+        self._gradients = HostGradients(sums)
+        if accelerator.device().type != "cpu":
+            allocate = partial(memory.zeros, pinned=settings.pins("optimizer"))
+            self._gradients = DownloadedGradients(sums, accelerator.device(), allocate)
+        self._take_over(stage.wrapper)
+
+    def end_backward(self) -> None:
+        """Free the last gradients before the next forward pass needs their room."""
+        self._gradients.release()
+
+    def _take_over(self, wrapper: Any) -> None:
+        wrapper.step = self._step
+        if self._zero_stage == 3:
+            wrapper.partition_grads = self._take_partitions
+        else:
+            wrapper.copy_grads_in_partition = self._take_reduced
+        if self._world.size > 1:
+            return
+        if self._zero_stage == 3:
+            wrapper.reduce_ready_partitions_and_remove_grads = self._take_unreduced
+        else:
+            wrapper.process_gradients = self._take_unreduced
+            # The end of a backward pass would reduce an empty bucket.
+            wrapper.reduce_ipg_grads = lambda: None
+
+    def _take_unreduced(self, parameter: Any, group: int = 0) -> None:
+        """A lone rank has nothing to reduce, so it takes autograd's gradient without a copy into a bucket."""
+        # A module that computes in tiles says when its gradient is whole.
+        if parameter.grad is None or not getattr(parameter, "ds_grad_is_ready", True):
+            return
+        if parameter in self._shares:
+            self._gradients.add(parameter, parameter.grad.reshape(-1))
+        parameter.grad = None
+        self._gradients.release(keep=self._bucket_size)
+
+    def _take_reduced(self, parameter: Any, group: int = 0) -> None:
+        """Under ZeRO-1 and 2 the gradient is whole, and lies in a bucket that DeepSpeed is about to fill again."""
+        if share := self._shares.get(parameter):
+            self._gradients.add(parameter, parameter.grad.view(-1).narrow(0, share.offset, share.length))
+            self._gradients.release()
+        parameter.grad = None
+
+    def _take_partitions(self, parameters: list[Any], partitions: list[torch.Tensor]) -> None:
+        """Under ZeRO-3 each partition is this rank's range of a gradient, perhaps padded."""
+        for parameter, partition in zip(parameters, partitions, strict=True):
+            if share := self._shares.get(parameter):
+                self._gradients.add(parameter, partition[: share.length])
+        self._gradients.release()
+        for parameter in parameters:
+            if not parameter.grad.is_cpu:
+                # It was made on the backward pass's stream, and read on this one.
+                parameter.grad.record_stream(torch.accelerator.current_stream())
+            parameter.grad = None
+
+    def _step(self) -> None:
+        wrapper = self._stage.wrapper
+        self._stage.end_accumulation()
+        self._gradients.finish()
+        norm = self._gradient_norm()
+        wrapper.overflow = not math.isfinite(norm)
+        wrapper.loss_scaler.update_scale(wrapper.overflow)
+        if not wrapper.overflow:
+            with torch.no_grad():
+                self._apply_update(list(self._flat), norm)
+        self._stage.publish_weights()
+
+    def _gradient_norm(self) -> float:
+        squares = [kernel.sum_of_squares(gradient) for gradient in self._flat.values()]
+        of_groups = [grad_norm.over_ranks(each, self._zero_stage, self._world) for each in squares]
+        return float(combine_grad_norm_groups(of_groups))

@@ -1,0 +1,203 @@
+"""Start DeepSpeed's engine without the copies and buffers that would make start-up the peak.
+
+Freeing them afterwards is too late, so the methods that allocate them are replaced while the engine is being made.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial, partialmethod
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+from torch import nn
+
+from dstrainer.distributed.host_group import World
+from dstrainer.errors import UserError
+from dstrainer.zero import accelerator
+from dstrainer.zero.build_networks import in_waves
+from dstrainer.zero.config.resolve import Settings
+from dstrainer.zero.pinning import PinnedMemory
+
+# A copy from a device that changes the dtype passes through a temporary of its own length.
+_CAST_WINDOW = 1 << 24
+
+# An object, the name of one of its attributes, and what takes its place.
+Replacement = tuple[Any, str, Any]
+
+
+def start_engine(
+    module: nn.Module, optimizer: torch.optim.Optimizer, settings: Settings, world: World, memory: PinnedMemory
+) -> Any:
+    replacements: list[Replacement] = []
+    if accelerator.device().type != "cpu":
+        replacements.append((get_accelerator(), "pin_memory", partial(_pin, memory)))
+    if settings.stage == 3:
+        replacements += _for_sharded_weights(settings, memory)
+    elif settings.stage:
+        replacements += _for_sharded_optimizer(settings, world, memory)
+    with ExitStack() as stack, _refusals_as_messages(settings.config.deepspeed):
+        for replacement in replacements:
+            stack.enter_context(_replaced(*replacement))
+        engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings.engine_config(world.size))
+    if settings.stage == 3:
+        _pin_frozen_shards(module, settings, memory)
+    elif settings.stage:
+        _finish_sharded_optimizer(engine.optimizer, settings, memory)
+    return engine
+
+
+@contextmanager
+def _refusals_as_messages(file: str) -> Iterator[None]:
+    """DeepSpeed asserts that its settings go together, and its monitors log in, only as it starts."""
+    try:
+        yield
+    except Exception as error:
+        if not str(error) or not (isinstance(error, AssertionError) or type(error).__module__.startswith("wandb")):
+            raise
+        raise UserError(f"DeepSpeed cannot start with {file}: {' '.join(str(error).split())}") from error
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def _pin(memory: PinnedMemory, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if getattr(tensor, "stays_on_host", False) else memory.copy_of(tensor)
+
+
+def _masters_of(weights: torch.Tensor, device: Any) -> torch.Tensor:
+    masters = torch.empty(len(weights), dtype=torch.float32, device=device)
+    for start in range(0, len(weights), _CAST_WINDOW):
+        masters[start : start + _CAST_WINDOW].copy_(weights[start : start + _CAST_WINDOW])
+    return masters
+
+
+def _give_gradient(masters: torch.Tensor, dtype: torch.dtype, settings: Settings, memory: PinnedMemory) -> None:
+    """The one host buffer of lean offload that crosses the bus: gradients come down into it, and weights go up."""
+    masters.grad_dtype = None
+    masters.grad = memory.zeros(len(masters), dtype, pinned=settings.pins("optimizer"))
+
+
+def _for_sharded_optimizer(settings: Settings, world: World, memory: PinnedMemory) -> list[Replacement]:
+    owner = DeepSpeedZeroOptimizer
+    split = owner.get_data_parallel_partitions
+    loading = partial(in_waves, world, settings.config.ranks_loading_at_once)
+
+    def split_without_clones(wrapper: Any, flat: torch.Tensor, group: int) -> list[torch.Tensor]:
+        return [partition.as_subclass(_Partition) for partition in split(wrapper, flat, group)]
+
+    def allocate_gradient(wrapper: Any) -> None:
+        wrapper.param_buffer_of_bit16_for_cpu_offload_groups.clear()
+        wrapper.temp_grad_buffer_for_cpu_offload = None
+        wrapper.temp_grad_buffer_for_gpu_offload = None
+        _give_gradient(wrapper.single_partition_of_fp32_groups[0], settings.dtype, settings, memory)
+
+    replacements: list[Replacement] = [
+        # Where the device has no room for a second copy, DeepSpeed would make two in the host memory of every rank.
+        (get_accelerator(), "available_memory", lambda: math.inf),
+        (owner, "flatten_dense_tensors_aligned", staticmethod(partial(_flatten, loading))),
+        (owner, "get_data_parallel_partitions", split_without_clones),
+    ]
+    if settings.is_lean:
+        replacements.append((owner, "initialize_optimizer_states", allocate_gradient))
+    return replacements
+
+
+def _flatten(
+    loading: Callable[[], AbstractContextManager[None]],
+    parameters: list[nn.Parameter],
+    alignment: int,
+    *,
+    use_cpu_data: bool,
+    param_padding: list[int],
+) -> torch.Tensor:
+    """Move the weights into one flat tensor. Those on a device wait in host memory, so that it holds them only once."""
+    device = parameters[0].device
+    length = sum(parameter.numel() for parameter in parameters) + sum(param_padding)
+    with loading():
+        for parameter in parameters:
+            parameter.data = parameter.data.cpu()
+        get_accelerator().empty_cache()
+        flat = torch.empty(length + -length % alignment, dtype=parameters[0].dtype, device=device)
+        start = 0
+        for parameter, padding in zip(parameters, param_padding, strict=True):
+            stop = start + parameter.numel()
+            parameter.data = flat[start:stop].view(parameter.shape).copy_(parameter.data)
+            flat[stop : stop + padding].zero_()
+            start = stop + padding
+        flat[length:].zero_()
+    return flat
+
+
+class _Partition(torch.Tensor):
+    """A rank's range of the flat weights. DeepSpeed makes its masters with `detach().clone().to(...)`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def detach(self) -> torch.Tensor:
+        return self
+
+    def clone(self) -> torch.Tensor:  # type: ignore[override]
+        return self
+
+    def to(self, *, device: Any, dtype: torch.dtype) -> torch.Tensor:  # type: ignore[override]
+        masters: Any = _masters_of(self, device)
+        # ZeRO-1 and 2 upload a 16-bit copy, and never the masters.
+        masters.stays_on_host = True
+        return masters
+
+
+def _finish_sharded_optimizer(wrapper: Any, settings: Settings, memory: PinnedMemory) -> None:
+    wrapper.parallel_partitioned_bit16_groups[0] = wrapper.get_data_parallel_partitions(wrapper.bit16_groups_flat[0], 0)
+    if settings.offloads("optimizer") and not settings.is_lean and settings.accumulates_in_own_dtype:
+        # DeepSpeed would pin this during the first step, through torch.
+        length = len(wrapper.single_partition_of_fp32_groups[0])
+        wrapper.accumulated_grads_in_cpu[0] = memory.zeros(length, settings.dtype, pinned=settings.pins("optimizer"))
+
+
+def _for_sharded_weights(settings: Settings, memory: PinnedMemory) -> list[Replacement]:
+    owner = DeepSpeedZeroOptimizer_Stage3
+
+    def allocate_offloaded_weights(wrapper: Any) -> None:
+        # DeepSpeed would pin them whatever the config says.
+        for group in wrapper.trainable_param_groups:
+            length = sum(parameter.partition_numel() for parameter in group["params"])
+            weights = memory.zeros(length, settings.dtype, pinned=settings.pins("param"))
+            wrapper.param_groups_fp16_flat_cpu_memory.append(weights)
+
+    def allocate_gradients(wrapper: Any) -> None:
+        for masters, weights in zip(
+            wrapper.fp32_partitioned_groups_flat, wrapper.fp16_partitioned_groups_flat, strict=True
+        ):
+            _give_gradient(masters, weights.dtype, settings, memory)
+
+    replacements: list[Replacement] = [(owner, "_create_param_groups_fp16_flat_cpu_memory", allocate_offloaded_weights)]
+    if settings.is_lean:
+        create_masters = partialmethod(owner._create_fp32_partitions, create_offloaded_master=_masters_of)
+        set_up = partialmethod(owner._setup_for_real_optimizer, allocate_grad_partitions=False)
+        replacements += [
+            (owner, "_create_fp32_partitions", create_masters),
+            (owner, "_setup_for_real_optimizer", set_up),
+            (owner, "initialize_optimizer_states", allocate_gradients),
+        ]
+    return replacements
+
+
+def _pin_frozen_shards(module: Any, settings: Settings, memory: PinnedMemory) -> None:
+    """The trained ones are in a flat buffer, which is pinned already."""
+    if accelerator.device().type == "cpu" or not settings.pins("param"):
+        return
+    for parameter in module.parameters():
+        if not parameter.requires_grad and parameter.ds_tensor.is_cpu:
+            parameter.ds_tensor.data = memory.copy_of(parameter.ds_tensor)

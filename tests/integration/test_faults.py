@@ -1,0 +1,13 @@
+"""A slice of benchmarks/faults.py."""
+
+import re
+import sys
+
+import launching
+
+
+def test_a_sample_of_the_campaign_loses_nothing():
+    script = launching.CHECKOUT / "benchmarks" / "faults.py"
+    result = launching.run([sys.executable, script, "--sample=14", "--workers=2"])
+    assert result.returncode == 0, result.stdout
+    assert int(re.search(r"(\d+) faults struck, \d+ missed, and 0 failed", result.stdout)[1]) >= 13

@@ -1,0 +1,170 @@
+"""Motion: its samples, its shards, its loss and its runs."""
+
+import gzip
+import math
+import random
+import tarfile
+from collections import Counter
+
+import pytest
+import torch
+from diffusers import AutoencoderKL
+from torch.nn.functional import mse_loss
+
+from cases import RunLog, train_all, train_here
+from dstrainer import UserError
+from dstrainer.cli import main
+from dstrainer.data.video.tar_shards import Shards, find_shards
+from dstrainer.tasks import Motion
+from dstrainer.tasks.motion.augment import augment
+from dstrainer.tasks.motion.frame_sampling import choose_frames
+from dstrainer.tasks.motion.options import MILD, STRONG, Augmentation, FrameDistance, TransformerSize
+from dstrainer.tasks.video import flow_matching
+from dstrainer.utils.seeding import derive_seed
+from probes import assert_took_up_and_moved_on, probe
+from videos import REAL_CLIPS, as_run, built, frames_in, needs_real_clips, numbered, numbers_of, write_video
+
+SIZE = {"width": 24, "depth": 1, "heads": 2}
+LEAN = {"precision": "bf16", "deepspeed": "zero3_offload", "ema.decay": 0.9, "task.samples.count": 1}
+LEAN["callbacks"] = [probe("Dump")]
+
+
+def options_of(demo, **changes):
+    models = {"model": str(demo / "dinov2"), "vae": str(demo / "image-vae"), "extractor": SIZE, "generator": SIZE}
+    return (
+        models
+        | {"data": str(demo / "train.tar"), "val_data": str(demo / "val.csv"), "height": 32, "width": 32}
+        | changes
+    )
+
+
+def task_of(demo, **changes):
+    return Motion(**options_of(demo, extractor=TransformerSize(**SIZE), generator=TransformerSize(**SIZE), **changes))
+
+
+def test_frame_distances_follow_the_gamma_density():
+    draws = random.Random(0)
+    choices = [choose_frames(100, 30, 5, 8, FrameDistance(), draws) for _ in range(10_000)]
+    counts = Counter(
+        target - source for each in choices for source, target in zip(each.clip, each.targets, strict=False)
+    )
+    density = torch.distributions.Gamma(3.0, 12.0).log_prob(torch.arange(1, 21) / 30).exp()
+    expected = (40_000 * density / density.sum()).tolist()
+    assert counts.keys() <= set(range(1, 21))
+    # The 99.9th percentile of chi-squared with 19 degrees of freedom.
+    assert sum((counts[k] - mean) ** 2 / mean for k, mean in enumerate(expected, 1)) < 43.8
+
+
+def test_a_sample_has_the_frames_that_its_distances_say(demo, tmp_path):
+    write_video(tmp_path / "a.mp4", numbered(100), 30)
+    task = task_of(demo, data=str(tmp_path), clip_augmentation=Augmentation(), pair_augmentation=Augmentation())
+    sample = task.train_data()[0]
+    clip, sources, targets = (
+        numbers_of((sample[name].transpose(0, 1) + 1) * 127.5) for name in ("clip", "sources", "targets")
+    )
+    assert clip == list(range(clip[0], clip[0] + 40, 5)) and sources == clip[:4]
+    assert [(target - source) / 5 for source, target in zip(sources, targets, strict=True)] == pytest.approx(
+        sample["distances"]
+    )
+
+
+@pytest.mark.parametrize("ranges", [STRONG, MILD], ids=["strong", "mild"])
+def test_frames_share_one_augmentation_which_changes_from_draw_to_draw(ranges):
+    still = torch.randint(256, (1, 3, 40, 60), dtype=torch.uint8).expand(3, -1, -1, -1)
+    first, second = (augment(still, (32, 32), ranges, random.Random(seed)) for seed in range(2))
+    assert torch.equal(first[0], first[2]) and (first - second).abs().mean() > 0.1
+
+
+def test_the_loss_is_the_velocitys_error_at_a_logit_normal_time(demo):
+    networks, batch = built(task := task_of(demo))
+    vae, generator = AutoencoderKL.from_pretrained(demo / "image-vae"), networks["generator"]
+    codes, losses = networks["extractor"](torch.stack(batch["clip"])), []
+    assert codes.shape == (2, 4, 128)
+    for sample, pair in ((sample, pair) for sample in range(2) for pair in range(4)):
+        seed, chosen = derive_seed(batch["seed"][sample], pair), slice(pair, pair + 1)
+        x = (
+            vae.encode(batch["targets"][sample][chosen]).latent_dist.mode() - vae.config.shift_factor
+        ) * vae.config.scaling_factor
+        t, noise = (
+            1 / (1 + math.exp(-flow_matching.chooser(seed, "time").gauss())),
+            flow_matching.draw_noise([seed], x.shape[1:], x.device),
+        )
+        given = (
+            generator.embed_sources(batch["sources"][sample][chosen]),
+            codes[sample, chosen],
+            batch["distances"][sample][chosen],
+        )
+        losses.append(mse_loss(generator((1 - t) * x + t * noise, torch.tensor([t]), *given), noise - x).item())
+    assert task.loss(networks, batch).total.item() / 2 == pytest.approx(sum(losses) / 8, rel=1e-4)
+    trained = {
+        name.split(".")[3]
+        for name, each in networks["extractor"].named_parameters()
+        if each.requires_grad and "dino" in name
+    }
+    assert trained == {"1", "2"} and not any(each.requires_grad for each in generator.dino.parameters())
+
+
+def test_shards_by_file_folder_pattern_and_range(demo, tmp_path):
+    for number in range(3):
+        with tarfile.open(tmp_path / f"s-{number:02d}.tar", "w") as shard:
+            shard.add(demo / "train.csv", f"{number}.json")
+            shard.add(demo / "clips" / f"train-{number}.mp4", f"{'long name ' * 20}/{number}.MP4")
+    for name, count in (("", 3), ("s-01.tar", 1), ("s-*.tar", 3), ("s-{01..02}.tar", 2)):
+        assert len(Shards(find_shards(str(tmp_path / name), "--task.data"), "--task.data")) == count
+    assert Shards(find_shards(str(tmp_path), ""), "").read(2).content == (demo / "clips" / "train-2.mp4").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:3000], "is cut or damaged"),
+        (gzip.compress, "is compressed"),
+        (lambda data: bytes(1024), "hold no video"),
+    ],
+)
+def test_a_bad_shard_is_named(demo, tmp_path, damage, message):
+    (tmp_path / "bad.tar").write_bytes(damage((demo / "train.tar").read_bytes()))
+    with pytest.raises(UserError, match=rf"bad\.tar.* {message}"):
+        Shards([tmp_path / "bad.tar"], "--task.data")
+
+
+def test_layouts_agree_and_an_8_bit_run_resumes_and_transfers_motion(demo, tmp_path):
+    job = as_run("Motion", options_of(demo, samples={"steps": 2}), max_steps=3)
+    exact = job | {"optimizer.name": "adamw"}
+    cases = [
+        exact | {"deepspeed": "zero3", "output_dir": tmp_path / "two"},
+        job | LEAN | {"stop_at_step": 2, "output_dir": tmp_path / "lean"},
+    ]
+    train_all(2, cases, tmp_path)
+    train_here(exact | {"output_dir": tmp_path / "one"})
+    for name in ("loss", "val_loss", "code_std"):
+        assert RunLog(tmp_path / "two").column(name) == pytest.approx(RunLog(tmp_path / "one").column(name), abs=1e-4)
+    assert train_here(job | LEAN | {"output_dir": tmp_path / "lean"}) == "finished"
+    assert_took_up_and_moved_on(tmp_path / "lean", 2, 3)
+    motion, still = write_video(tmp_path / "motion.mp4", numbered(24), 12), demo / "clips" / "val-0.mp4"
+    assert (
+        main(
+            [
+                "sample",
+                str(tmp_path / "lean/final-ema"),
+                str(tmp_path / "a.mp4"),
+                f"--video={motion}",
+                f"--image={still}",
+            ]
+        )
+        == 0
+    )
+    frames = frames_in(tmp_path / "a.mp4")
+    assert len(frames) == 9 and abs(frames[0] / 1 - frames_in(still)[0]).mean() < 3
+
+
+@needs_real_clips
+def test_the_real_dinov2_on_a_real_clip(demo, tmp_path):
+    clip = str(REAL_CLIPS / "cockatoo.mp4")
+    options = options_of(demo, model="facebook/dinov2-small", data=clip, val_data=clip, height=56, width=56)
+    run = as_run("Motion", options, max_steps=3, global_batch_size=2, output_dir=tmp_path)
+    train_here(run | {"checkpoint.enabled": False, "validation.at_start": True})
+    # Validation draws the same frames and noise each time.
+    before, after = RunLog(tmp_path).column("val_loss")
+    assert after < 0.999 * before
+    assert min(RunLog(tmp_path).column("code_std")) > 0.001
