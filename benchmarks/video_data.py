@@ -17,7 +17,7 @@ import av
 import numpy as np
 import torch
 
-from dstrainer.data.video.clip_sampler import Cut, Cutter
+from dstrainer.data.video.clip_sampler import Clip, ClipSampler
 from dstrainer.data.video.dataset import ClipSet, Part
 from dstrainer.data.video.encode import as_mp4
 from dstrainer.data.video.manifest import read_rows
@@ -33,7 +33,9 @@ CLIP, ROWS = REAL_CLIPS / "cockatoo.mp4", 100_000
 
 def clips_in(path: Path, length: int, side: int, **options: object) -> ClipSet:
     return ClipSet(
-        [Part(path, read_rows(path, captions=False))], Cutter((length, side, side), 16, 4, Clips(**options)), Cut.pixels
+        [Part(path, read_rows(path, captions=False))],
+        ClipSampler((length, side, side), 16, 4, Clips(**options)),
+        Clip.pixels,
     )
 
 

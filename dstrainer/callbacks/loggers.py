@@ -15,7 +15,7 @@ from dstrainer.api.callback import Callback, TrainerView
 from dstrainer.errors import TrainingError, UserError
 from dstrainer.training.checkpointing.snapshot import resolved_options
 from dstrainer.training.state import Run
-from dstrainer.utils.atomic_files import replace_text
+from dstrainer.utils.atomic_files import write_atomically
 from dstrainer.utils.tensorboard_events import EventFile
 
 
@@ -37,7 +37,7 @@ class MetricsFile(Callback):
         if discarded:
             with path.with_suffix(".discarded.jsonl").open("a", encoding="utf-8", errors="surrogateescape") as file:
                 file.write(discarded)
-        replace_text(path, kept)
+        write_atomically(path, kept.encode(), locked=True)
 
     def _is_history(self, line: str) -> bool:
         progress = self.run.progress

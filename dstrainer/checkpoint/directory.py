@@ -23,7 +23,7 @@ def step_of(name: str) -> int | None:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class CheckpointDir:
     """A checkpoint gets its name by a rename once it is whole, and loses it by a rename before it is deleted."""
 
     path: Path

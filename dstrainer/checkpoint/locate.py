@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from dstrainer.checkpoint.directory import FOLDER_NAME, Shelf, step_of
+from dstrainer.checkpoint.directory import FOLDER_NAME, CheckpointDir, step_of
 from dstrainer.checkpoint.formats.deepspeed.find import open_deepspeed
 from dstrainer.checkpoint.formats.native.index import INDEX_NAME, shard_name
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
@@ -48,7 +48,7 @@ def _open_mirrored(url: Path) -> Checkpoint:
 
 
 def _open_ours(path: Path) -> Checkpoint | None:
-    folder = path if _is_ours(path) else _newest(Shelf(path)) or _newest(Shelf(path / FOLDER_NAME))
+    folder = path if _is_ours(path) else _newest(CheckpointDir(path)) or _newest(CheckpointDir(path / FOLDER_NAME))
     if folder is None:
         return None
     checkpoint = Checkpoint.open(folder)
@@ -60,8 +60,8 @@ def _is_ours(folder: Path) -> bool:
     return (folder / INDEX_NAME).is_file() or (folder / shard_name("master", 0)).is_file()
 
 
-def _newest(shelf: Shelf) -> Path | None:
-    folders = [shelf.checkpoint(step) for step in shelf.steps()]
+def _newest(checkpoint_dir: CheckpointDir) -> Path | None:
+    folders = [checkpoint_dir.checkpoint(step) for step in checkpoint_dir.steps()]
     for number, folder in enumerate(folders):
         if (folder / INDEX_NAME).is_file():
             for incomplete in folders[:number]:

@@ -36,7 +36,7 @@ class Source(ABC):
         keys = (key for first, info in self.tensors.items() for key in (first, *info.aliases))
         return list(dict.fromkeys(split_key(key)[0] for key in keys))
 
-    def has_average(self, key: str) -> bool:
+    def has_ema_of(self, key: str) -> bool:
         """A run may keep an average of only some of its networks."""
         return self.has_ema and self.tensors[key].role == "trained"
 

@@ -16,7 +16,7 @@ from dstrainer.cli.parsing import parse_options
 from dstrainer.errors import TrainingError, UserError
 from dstrainer.utils.hub_kernels import make_hub_kernels_opt_in
 from dstrainer.utils.logging import console_logging
-from dstrainer.utils.signals import SignalWatch
+from dstrainer.utils.signals import StopSignals
 from dstrainer.version import __version__
 
 _COMMANDS = {
@@ -33,7 +33,7 @@ class _Parser(ArgumentParser):
 
 def program() -> int:
     """`main` for a process that ends with it."""
-    SignalWatch.ignore_afterwards = True
+    StopSignals.ignore_afterwards = True
     return main()
 
 

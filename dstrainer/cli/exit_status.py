@@ -7,7 +7,7 @@ import time
 import traceback
 from typing import NoReturn
 
-from dstrainer.distributed.heartbeat import FAILED, HOW_TO_RESUME, PeerWatch
+from dstrainer.distributed.heartbeat import FAILED, HOW_TO_RESUME, Heartbeat
 from dstrainer.distributed.launcher import Placement
 from dstrainer.errors import TrainingError, UserError
 
@@ -49,6 +49,6 @@ def report_alone(error: BaseException) -> int:
     return status
 
 
-def report_to_all(error: BaseException, watch: PeerWatch) -> NoReturn:
+def report_to_all(error: BaseException, watch: Heartbeat) -> NoReturn:
     status, message = _status_and_message(error, Placement.from_environment().rank)
     watch.end_job(status, message, peer_lost=_lost_connection(error) is not None)

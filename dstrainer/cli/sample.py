@@ -51,7 +51,7 @@ def run_words(parser: ArgumentParser, words: list[str]) -> int:
     from dstrainer.data.video.encode import as_mp4
     from dstrainer.tasks.video.sample_from_export import described_task, generate_from
     from dstrainer.tasks.video.task import Request
-    from dstrainer.utils.atomic_files import replace_shared
+    from dstrainer.utils.atomic_files import write_atomically
 
     options = parser.instantiate(
         parse_options(parser, [f"--task={json.dumps(described_task(export))}", *changes, *others])
@@ -61,7 +61,7 @@ def run_words(parser: ArgumentParser, words: list[str]) -> int:
         for number, (name, video) in enumerate(generate_from(options.task, export, request).items()):
             path = _free_name(out.with_stem(f"{out.stem}-{name}") if number else out)
             try:
-                replace_shared(path, as_mp4(video, options.task.playing_fps))
+                write_atomically(path, as_mp4(video, options.task.playing_fps))
             except OSError as error:
                 raise UserError(f"{path} cannot be written: {error.strerror}.") from None
             logger.info("Wrote %s.", path)

@@ -14,10 +14,10 @@ from dstrainer.api.task import Task
 from dstrainer.cli.exit_status import PREEMPTED, report_to_all
 from dstrainer.cli.parsing import parse_options
 from dstrainer.config import TrainConfig
-from dstrainer.distributed.heartbeat import PeerWatch
+from dstrainer.distributed.heartbeat import Heartbeat
 from dstrainer.distributed.launcher import Placement, launchers
 from dstrainer.tasks import VIDEO_TASKS, CausalLM
-from dstrainer.utils.signals import SignalWatch
+from dstrainer.utils.signals import StopSignals
 
 if TYPE_CHECKING:
     from dstrainer.training.trainer import Trainer
@@ -71,9 +71,9 @@ def run_words(parser: ArgumentParser, words: list[str]) -> int:
     from dstrainer.zero.accelerator import join_job
 
     join_job(trainer.config.peer_timeout)
-    watch = PeerWatch(trainer.config.peer_timeout)
+    watch = Heartbeat(trainer.config.peer_timeout)
     # Wider than fit()'s own: a signal that another rank got first must not turn a saved run into a failure.
-    with SignalWatch():
+    with StopSignals():
         try:
             outcome = trainer.fit()
         except (Exception, KeyboardInterrupt) as error:

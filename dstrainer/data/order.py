@@ -31,15 +31,17 @@ def permutation(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState(derive_seed(seed, "order", epoch) % 2**32).permutation(size)
 
 
-def deal(places: range, micro_batch_size: int, rounds: int, rank: int, world_size: int) -> list[MicroBatch]:
+def assign_micro_batches(
+    places: range, micro_batch_size: int, rounds: int, rank: int, world_size: int
+) -> list[MicroBatch]:
     """One rank's micro-batches. They are cut first and dealt in turn, so they are the same on any world size."""
-    return deal_pieces(cut(places, micro_batch_size), rounds, rank, world_size)
+    return assign_to_ranks(cut(places, micro_batch_size), rounds, rank, world_size)
 
 
 def cut(places: Sequence[int], size: int) -> list[Sequence[int]]:
     return [places[start : start + size] for start in range(0, len(places), size)]
 
 
-def deal_pieces(pieces: list[Sequence[int]], rounds: int, rank: int, world_size: int) -> list[MicroBatch]:
+def assign_to_ranks(pieces: list[Sequence[int]], rounds: int, rank: int, world_size: int) -> list[MicroBatch]:
     mine = [MicroBatch(piece) for piece in pieces[rank::world_size]]
     return mine + [MicroBatch(pieces[0], is_padding=True)] * (rounds - len(mine))

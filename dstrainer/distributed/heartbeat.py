@@ -51,7 +51,7 @@ def deadline(seconds: float, message: str) -> Iterator[None]:
         timer.cancel()
 
 
-class PeerWatch:
+class Heartbeat:
     """Each rank beats in the rendezvous store and listens to the next one, so the traffic grows with the ranks alone.
 
     The beat comes from a thread, so a rank that is busy is alive. Silence is counted in this rank's own polls and not
@@ -75,7 +75,7 @@ class PeerWatch:
         self._talker.start()
         if self._size > 1:
             threading.Thread(target=self._mind_the_store, daemon=True).start()
-        PeerWatch.running = True
+        Heartbeat.running = True
 
     def close(self) -> None:
         """On all ranks. The beat goes on until the slowest has come."""
@@ -90,7 +90,7 @@ class PeerWatch:
         if orderly:
             self._part(_PATIENCE_FOR_PEERS)
         self._stopped.set()
-        PeerWatch.running = False
+        Heartbeat.running = False
 
     def end_job(self, status: int, message: str, *, peer_lost: bool = False) -> NoReturn:
         """The first rank to get here prints its message, and all end with its status."""
@@ -99,9 +99,9 @@ class PeerWatch:
             report = json.dumps([self._rank, status, _PATIENCE_FOR_SURVIVORS if peer_lost else _PATIENCE_FOR_PEERS])
             with suppress(RuntimeError):
                 report = self._store.compare_set("first", "", report).decode()
-            self._obey(report)
+            self._exit_with(report)
 
-    def _obey(self, report: str) -> NoReturn:
+    def _exit_with(self, report: str) -> NoReturn:
         """Leave once all ranks know, so that none is killed before it has printed or dies of a lost connection."""
         first, status, patience = json.loads(report)
         message, self._unreported = self._unreported, None
@@ -131,28 +131,30 @@ class PeerWatch:
             while not self._quiet.wait(_POLL_SECONDS):
                 with self._ending:
                     if self._store.check(["first"]):
-                        self._obey(self._store.get("first").decode())
+                        self._exit_with(self._store.get("first").decode())
                     self._store.add(f"beat-{self._rank}", 1)
                     heard = self._store.add(f"beat-{neighbour}", 0)
                 self._polls_unanswered = 0
                 last_heard, silent_polls = heard, silent_polls + 1 if heard == last_heard else 0
                 if self._is_too_long(silent_polls):
                     host = f" on {self._store.get(f'host-{neighbour}').decode()}" if heard else ""
-                    self.end_job(FAILED, self._lament(f"rank {neighbour}{host}"), peer_lost=True)
+                    self.end_job(FAILED, self._timeout_message(f"rank {neighbour}{host}"), peer_lost=True)
 
     def _mind_the_store(self) -> None:
         """A call over a cut link never returns, so another thread has to count."""
         while not self._stopped.wait(_POLL_SECONDS):
             self._polls_unanswered += 1
             if self._is_too_long(self._polls_unanswered):
-                lament = self._lament(f"rank 0's host, {os.environ.get('MASTER_ADDR', 'which holds the store')},")
+                lament = self._timeout_message(
+                    f"rank 0's host, {os.environ.get('MASTER_ADDR', 'which holds the store')},"
+                )
                 end_process(FAILED, "\n".join(filter(None, [self._unreported, lament])))
 
     def _is_too_long(self, polls: int) -> bool:
         # Two healthy threads that poll at the same rate may miss each other once or twice.
         return polls > 2 and polls * _POLL_SECONDS >= self._timeout
 
-    def _lament(self, peer: str) -> str:
+    def _timeout_message(self, peer: str) -> str:
         return (
             f"error: {peer} has given rank {self._rank} no sign of life for {self._timeout:g} s (--peer_timeout): "
             f"it is dead, frozen or cut off. {HOW_TO_RESUME}"
@@ -167,10 +169,10 @@ def watching_peers(timeout: float, name: str) -> Iterator[None]:
     """
     import torch.distributed as dist
 
-    if PeerWatch.running or dist.get_world_size() == 1:
+    if Heartbeat.running or dist.get_world_size() == 1:
         yield
         return
-    watch = PeerWatch(timeout, name)
+    watch = Heartbeat(timeout, name)
     try:
         yield
     except BaseException:

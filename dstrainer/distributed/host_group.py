@@ -12,11 +12,11 @@ from dstrainer.errors import TrainingError, UserError
 
 T = TypeVar("T")
 
-# Ranks wait here while one of them exports a large model. Noticing a dead peer is PeerWatch's job.
+# Ranks wait here while one of them exports a large model. Noticing a dead peer is Heartbeat's job.
 _PATIENCE = timedelta(hours=6)
 
 
-class World:
+class HostGroup:
     """All ranks, over a gloo group of its own: NCCL moves device tensors only, and a group is not thread-safe."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class World:
         return bool(store.compare_set(verdict, "", "all" if all_came else "some") == b"all")
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sharing_errors(self) -> Iterator[None]:
         """A block without collectives whose known errors, on any rank, are raised on all."""
         error: Exception | None = None
         try:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from dstrainer.distributed.hostfile import Hostfile
 from dstrainer.doctor.probe import ALL_REDUCE_BYTES
-from dstrainer.doctor.ssh_session import SSH_FAILED, Visit
+from dstrainer.doctor.ssh_session import SSH_FAILED, SshSession
 from dstrainer.utils.sizes import GIB, in_gib
 
 Report = dict[str, Any]
@@ -42,7 +42,7 @@ def examine(hostfile: Hostfile | None, output_dir: str, port: int, timeout: int)
     slots: dict[Any, int] = {host.name: host.slots for host in hostfile.hosts} if hostfile else {None: 1}
     token, reports = secrets.token_hex(8), {}
     with ExitStack() as stack:
-        visits = {name: stack.enter_context(closing(Visit(name, output_dir, token, timeout))) for name in slots}
+        visits = {name: stack.enter_context(closing(SshSession(name, output_dir, token, timeout))) for name in slots}
         deadline = time.monotonic() + timeout
         for name, visit in visits.items():
             if report := visit.answer(deadline):
@@ -66,7 +66,7 @@ def _of_launching(hostfile: Hostfile) -> Iterator[Finding]:
             yield Finding("FAIL", "this host", f"{program} is not installed", remedy)
 
 
-def _of_silence(visit: Visit) -> Finding:
+def _of_silence(visit: SshSession) -> Finding:
     if visit.status in (None, SSH_FAILED):
         remedy = f"Make `ssh {visit.name} true` work without a prompt (name, key, known_hosts), or remove its line."
         return Finding("FAIL", visit.name, f"not reached: {visit.last_words}", remedy)
@@ -112,7 +112,7 @@ def _of_sharing(reports: dict[str, Report], output_dir: str) -> Finding:
     return Finding("note", output_dir, f"on separate disks: {' | '.join(map(' '.join, disks.values()))}", remedy)
 
 
-def _of_all_reduce(reports: dict[Visit, Report], port: int, timeout: int) -> Finding:
+def _of_all_reduce(reports: dict[SshSession, Report], port: int, timeout: int) -> Finding:
     address = os.environ.get("MASTER_ADDR") or next(iter(reports.values()))["address"]
     meeting = {"MASTER_ADDR": address, "MASTER_PORT": str(port), "WORLD_SIZE": str(len(reports)), "LOCAL_RANK": "0"}
     for rank, visit in enumerate(reports):

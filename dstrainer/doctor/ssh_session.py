@@ -18,7 +18,7 @@ from dstrainer.doctor.probe import PREFIX
 SSH_FAILED = 255
 
 
-class Visit:
+class SshSession:
     """Through ssh, with the environment that launch/hostfile.sh carries; or on this host if `host` is None."""
 
     def __init__(self, host: str | None, output_dir: str, token: str, timeout: int) -> None:

@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 _LARGEST_REAL_BYTES = 1 << 24
 
 
-class Hollow(TorchDispatchMode):
+class FakeTensorTracker(TorchDispatchMode):
     """What derives from a hollow tensor is hollow, and so is what is large. The rest is computed.
 
-    So masks, labels and times keep their values, and code that looks at them takes the branches of a real run. Hollow
+    So masks, labels and times keep their values, and code that looks at them takes the branches of a real run. FakeTensorTracker
     tensors say that they are on the CPU: on the meta device attention would keep the whole matrix of scores.
     """
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from dstrainer.api.task import Task
-from dstrainer.checkpoint.directory import FOLDER_NAME, Shelf
+from dstrainer.checkpoint.directory import FOLDER_NAME, CheckpointDir
 from dstrainer.distributed.launcher import Placement
 from dstrainer.plan.estimate import Estimate, Layout, disk_bytes, estimate
 from dstrainer.plan.parameter_shapes import build_shapes, take_inventory
@@ -88,11 +88,11 @@ def _check_memory(need: Estimate, layout: Layout) -> None:
 
 def _check_disk(need: Estimate, most: int, folder: Path) -> None:
     # The checkpoints' folder may be a link to another disk.
-    shelf = Shelf(folder / FOLDER_NAME)
-    stored = len(shelf.steps())
+    checkpoint_dir = CheckpointDir(folder / FOLDER_NAME)
+    stored = len(checkpoint_dir.steps())
     written = stored * need.state_bytes + bool(stored) * need.frozen_bytes
     to_come = max(most - written, min(most, need.state_bytes))
-    free = shutil.disk_usage(shelf.path if shelf.path.exists() else folder).free
+    free = shutil.disk_usage(checkpoint_dir.path if checkpoint_dir.path.exists() else folder).free
     if to_come > free:
         logger.warning(
             "This run will not fit on the disk: its checkpoints, of %s each, and its final model need about %s more in "

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from dstrainer.api.task import Step, Task
-from dstrainer.plan.fake_tensor_tracker import Hollow
+from dstrainer.plan.fake_tensor_tracker import FakeTensorTracker
 from dstrainer.plan.parameter_shapes import Inventory
 from dstrainer.zero.activation_checkpointing import Stashed, enable_recomputation, to_host
 from dstrainer.zero.config.resolve import Settings
@@ -26,7 +26,7 @@ def trace_passes(
     task: Task, networks: Mapping[str, nn.Module], inventory: Inventory, settings: Settings, *, on_cpu: bool
 ) -> list[list[Stretch]]:
     """One micro-batch of each turn. The networks are of no other use afterwards."""
-    hollow, module, config = Hollow(), TaskModule(task, networks), settings.config
+    hollow, module, config = FakeTensorTracker(), TaskModule(task, networks), settings.config
     _hollow_out(module, hollow, settings.dtype)
     parameters = {key: parameter for key, (parameter, _) in module.keyed_parameters().items()}
     for key, parameter in parameters.items():
@@ -55,7 +55,7 @@ def trace_passes(
 class _Offloader:
     """Offloads activations, and notes what torch's allocator would pin for them."""
 
-    hollow: Hollow
+    hollow: FakeTensorTracker
     stashed_bytes: int = 0
     rounding_bytes: int = 0
 
@@ -72,7 +72,7 @@ class _Offloader:
         return replace(stretch, rounding_bytes=rounding)
 
 
-def _hollow_out(root: nn.Module, hollow: Hollow, dtype: torch.dtype) -> None:
+def _hollow_out(root: nn.Module, hollow: FakeTensorTracker, dtype: torch.dtype) -> None:
     """In the dtypes that the engine gives them. Tied parameters stay tied."""
     twins = {
         each: nn.Parameter(hollow.like(each, dtype if each.is_floating_point() else None), each.requires_grad)
@@ -86,7 +86,7 @@ def _hollow_out(root: nn.Module, hollow: Hollow, dtype: torch.dtype) -> None:
                 module._buffers[name] = hollow.like(buffer, dtype if name.startswith("running_") else None)
 
 
-def _trace(module: TaskModule, batch: Any, hollow: Hollow, trained: Sequence[nn.Parameter]) -> list[Stretch]:
+def _trace(module: TaskModule, batch: Any, hollow: FakeTensorTracker, trained: Sequence[nn.Parameter]) -> list[Stretch]:
     stretches = []
 
     def take_gradient(parameter: torch.Tensor) -> None:

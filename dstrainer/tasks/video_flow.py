@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dstrainer.api.task import BuildContext, Loss
-from dstrainer.data.video.clip_sampler import Cut
+from dstrainer.data.video.clip_sampler import Clip
 from dstrainer.data.video.dataset import Part
 from dstrainer.data.video.manifest import read_rows
 from dstrainer.data.video.options import DataSet
@@ -98,7 +98,7 @@ class VideoFlow(WanTask):
             raise UserError(f"{path} has no column {' or '.join(names)} of control videos. See --task.control_column.")
         return [Part(path, rows, data_set.weight, ("video", column))]
 
-    def prepare(self, cut: Cut) -> dict[str, Any]:
+    def prepare(self, cut: Clip) -> dict[str, Any]:
         sample = {"latents": self.latents_of(cut), "prompt": self.prompt_of(cut.row.prompt)}
         if self.conditioning == "control":
             sample["condition"] = self.latents_of(cut, list(cut.files)[-1])

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from dstrainer.data.order import MicroBatch, cut, deal, deal_pieces
+from dstrainer.data.order import MicroBatch, assign_micro_batches, assign_to_ranks, cut
 from dstrainer.training.state import Run
-from dstrainer.utils.batch_size import rounds_needed
+from dstrainer.utils.batch_size import accumulation_steps
 
 
 def training_plans(run: Run) -> Iterator[MicroBatch]:
@@ -14,7 +14,9 @@ def training_plans(run: Run) -> Iterator[MicroBatch]:
     start, cursors = run.progress.samples_seen, run.progress.cursors
     while not run.sample_limit or start < run.sample_limit:
         places, indices, cursors = _step(run, start, cursors)
-        for plan in deal(places, settings.micro_batch_size, settings.accumulation, world.rank, world.size):
+        for plan in assign_micro_batches(
+            places, settings.micro_batch_size, settings.accumulation, world.rank, world.size
+        ):
             yield replace(plan, indices=indices and [indices[place - start] for place in plan.places])
         start = places.stop
 
@@ -31,7 +33,7 @@ def validation_plans(run: Run) -> list[MicroBatch]:
     places, order = range(len(run.val_data.samples))[: run.config.validation.max_samples], run.val_data.order
     groups = [members[members < len(places)].tolist() for members in order.members] if order else [places]
     pieces = [piece for group in groups for piece in cut(group, run.settings.micro_batch_size)]
-    return deal_pieces(pieces, rounds_needed(len(pieces), 1, run.world.size), run.world.rank, run.world.size)
+    return assign_to_ranks(pieces, accumulation_steps(len(pieces), 1, run.world.size), run.world.rank, run.world.size)
 
 
 def _step(run: Run, start: int, cursors: Sequence[int]) -> tuple[range, list[int] | None, list[int]]:

@@ -14,7 +14,7 @@ from typing import Any
 import xxhash
 import yaml
 
-from dstrainer.utils.atomic_files import replace_text
+from dstrainer.utils.atomic_files import write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def _write(usual: Path, text: str, earlier_release: str) -> None:
     path = next(path for path in _names(usual) if _is_replaceable(path, earlier_release))
     if path != usual:
         logger.info("%s is yours and stays as it is. The run's own record is %s.", usual, path.name)
-    replace_text(path, text.replace(_BLANK, xxhash.xxh3_64_hexdigest(text.encode()), 1))
+    write_atomically(path, text.replace(_BLANK, xxhash.xxh3_64_hexdigest(text.encode()), 1).encode(), locked=True)
 
 
 def _names(usual: Path) -> Iterator[Path]:

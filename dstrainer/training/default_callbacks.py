@@ -12,11 +12,11 @@ from dstrainer.training.checkpointing.policy import CheckpointPolicy
 from dstrainer.training.preemption import Preemption
 from dstrainer.training.state import Run
 from dstrainer.training.validation import Validation
-from dstrainer.utils.signals import SignalWatch
+from dstrainer.utils.signals import StopSignals
 
 
 def attach_callbacks(
-    run: Run, users: Sequence[Callback], signals: SignalWatch, resumed: Mapping[str, Any]
+    run: Run, users: Sequence[Callback], signals: StopSignals, resumed: Mapping[str, Any]
 ) -> tuple[Preemption, Validation, CheckpointPolicy]:
     """The checkpoint comes last, so that it holds what the others have made of the step.
 

@@ -32,10 +32,10 @@ def wrap_up(run: Run) -> None:
 
 
 def _write_final_models(run: Run) -> None:
-    path = run.folder.shelf.checkpoint(run.progress.step)
+    path = run.folder.checkpoint_dir.checkpoint(run.progress.step)
     try:
-        checkpoint = first_whole(run.holdings.versions(run.progress.step))
-        with readable(checkpoint), run.world.together():
+        checkpoint = first_whole(run.store.versions(run.progress.step))
+        with readable(checkpoint), run.world.sharing_errors():
             if run.world.is_main:
                 _export(checkpoint, run.folder.finals)
     except UserError as error:

@@ -8,7 +8,7 @@ import torch
 
 from dstrainer.api.task import Loss, Step
 from dstrainer.data.loader import Batch, load_batches
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import UserError
 from dstrainer.training.bad_samples import report_unreadable_in_validation
 from dstrainer.training.batch_plan import validation_plans
@@ -34,7 +34,7 @@ class Sums:
                 self._sums[name] += value.detach().double() if isinstance(value, torch.Tensor) else value
                 self._counts[name] += batch.count
 
-    def means(self, world: World) -> dict[str, float]:
+    def means(self, world: HostGroup) -> dict[str, float]:
         sums, counts = defaultdict(list), defaultdict(list)
         for of_rank in world.all_gather(
             [(name, float(total), self._counts[name]) for name, total in self._sums.items()]

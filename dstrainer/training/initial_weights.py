@@ -13,9 +13,9 @@ from torch import nn
 from dstrainer.checkpoint.formats.native.shard_file import ShardReader, write_shard
 from dstrainer.checkpoint.originals import ATTRIBUTE, Original, loses_bits
 from dstrainer.checkpoint.ranged_file import LocalFile
-from dstrainer.checkpoint.storage.disk_groups import Disks
+from dstrainer.checkpoint.storage.disk_groups import DiskGroups
 from dstrainer.checkpoint.transformers_originals import find_originals
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import TrainingError, UserError
 from dstrainer.tensors.keys import tensor_key
 from dstrainer.utils.text import abridged
@@ -29,7 +29,7 @@ _PEFT_COPY = re.compile(r"modules_to_save\.\w+")
 class InitialWeights:
     """`originals` says, by key, where a tensor's unrounded values can be read."""
 
-    def __init__(self, precision: torch.dtype, folder: Path, disks: Disks, world: World) -> None:
+    def __init__(self, precision: torch.dtype, folder: Path, disks: DiskGroups, world: HostGroup) -> None:
         self.originals: dict[str, Original] = {}
         self._precision = precision
         self._spill = folder / _SPILL_NAME
@@ -58,7 +58,7 @@ class InitialWeights:
             self._spill_wide_parameters(first_keys)
 
     def close(self) -> None:
-        if self._disks.is_keeper:
+        if self._disks.is_leader:
             with suppress(OSError):
                 self._spill.unlink()
 
@@ -82,8 +82,8 @@ class InitialWeights:
             and loses_bits(tensor.dtype, self._precision)
         }
         record = None
-        with self._world.together():
-            if wide and self._disks.is_keeper:
+        with self._world.sharing_errors():
+            if wide and self._disks.is_leader:
                 self.close()
                 if not all(tensor.is_cpu for tensor in wide.values()):
                     # They are read on a stream of their own.
@@ -94,7 +94,7 @@ class InitialWeights:
                     raise TrainingError(
                         f"Cannot write {self._spill}, which holds the unrounded initial weights: {error.strerror}."
                     ) from None
-        if record := self._world.all_gather(record)[self._disks.keeper]:
+        if record := self._world.all_gather(record)[self._disks.leader]:
             reader = ShardReader(LocalFile(self._spill), record)
             self.originals |= {key: Original(tensor.dtype, partial(reader.read, key)) for key, tensor in wide.items()}
 

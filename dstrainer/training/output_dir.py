@@ -8,21 +8,21 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from dstrainer.checkpoint.directory import FOLDER_NAME, Shelf
-from dstrainer.checkpoint.storage.disk_groups import Disks
+from dstrainer.checkpoint.directory import FOLDER_NAME, CheckpointDir
+from dstrainer.checkpoint.storage.disk_groups import DiskGroups
 from dstrainer.distributed.heartbeat import FAILED, end_process
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import UserError
 from dstrainer.utils.folder_lock import folder_locked
 
 
 @dataclass(frozen=True)
-class RunFolder:
+class OutputDir:
     path: Path
 
     @property
-    def shelf(self) -> Shelf:
-        return Shelf(self.path / FOLDER_NAME)
+    def checkpoint_dir(self) -> CheckpointDir:
+        return CheckpointDir(self.path / FOLDER_NAME)
 
     @property
     def metrics(self) -> Path:
@@ -35,22 +35,22 @@ class RunFolder:
 
     def results(self) -> list[Path]:
         """What an earlier run has left that a fresh one would replace."""
-        checkpoints = [self.shelf.checkpoint(step) for step in self.shelf.steps()]
+        checkpoints = [self.checkpoint_dir.checkpoint(step) for step in self.checkpoint_dir.steps()]
         finals = [folder for folder in self.finals.values() if any(folder.glob("[!.]*"))]
         return checkpoints + finals + [log for log in [self.metrics] if log.exists() and log.stat().st_size]
 
     @contextmanager
-    def held(self, world: World) -> Iterator[Disks]:
+    def held(self, world: HostGroup) -> Iterator[DiskGroups]:
         """Locked on every disk that it lies on."""
         with ExitStack() as stack:
-            with world.together():
+            with world.sharing_errors():
                 if world.is_main:
                     self._lock(self.path, stack)
             # The checkpoints' folder may be a link to another disk.
-            place = self.shelf.path if self.shelf.path.is_symlink() else self.path
-            disks = Disks.find(place, world)
-            with world.together():
-                if disks.is_keeper and not world.is_main:
+            place = self.checkpoint_dir.path if self.checkpoint_dir.path.is_symlink() else self.path
+            disks = DiskGroups.find(place, world)
+            with world.sharing_errors():
+                if disks.is_leader and not world.is_main:
                     self._lock(place, stack)
             yield disks
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from dstrainer.api.callback import Callback, TrainerView
 from dstrainer.distributed.launcher import departed_launcher
 from dstrainer.training.state import Run
-from dstrainer.utils.signals import SignalWatch
+from dstrainer.utils.signals import StopSignals
 
 
 @dataclass
 class Preemption(Callback):
     run: Run
-    signals: SignalWatch
+    signals: StopSignals
 
     def on_step_end(self, trainer: TrainerView, metrics: Mapping[str, float]) -> None:
         if self._take_file("SAVE"):

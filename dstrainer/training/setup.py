@@ -14,14 +14,14 @@ from torch import nn
 from dstrainer.api.task import Task
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
 from dstrainer.checkpoint.retention import Retention
-from dstrainer.checkpoint.save.async_saver import Saver
+from dstrainer.checkpoint.save.async_saver import AsyncSaver
 from dstrainer.checkpoint.source import Source
 from dstrainer.checkpoint.storage.mirror import Mirror, as_place, is_url
-from dstrainer.checkpoint.store import Holdings, readable
+from dstrainer.checkpoint.store import CheckpointStore, readable
 from dstrainer.config import TrainConfig
 from dstrainer.data.loader import BatchMaker
 from dstrainer.distributed.heartbeat import watching_peers
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import DamagedCheckpointError, UserError
 from dstrainer.plan.startup_check import warn_unless_it_fits
 from dstrainer.training.bad_samples import report_left_out
@@ -32,7 +32,7 @@ from dstrainer.training.checkpointing.model_assets import collect_assets
 from dstrainer.training.checkpointing.snapshot import as_json, resolved_options
 from dstrainer.training.config_record import write_record
 from dstrainer.training.initial_weights import InitialWeights, warn_of_modules_not_in_fp32
-from dstrainer.training.output_dir import RunFolder
+from dstrainer.training.output_dir import OutputDir
 from dstrainer.training.state import Run
 from dstrainer.update.ema import make_ema
 from dstrainer.utils.logging import console_logging, file_logging
@@ -49,18 +49,18 @@ def open_run(task: Task, config: TrainConfig, components: dict[str, Any]) -> Ite
     config.check()
     accelerator.join_job(config.peer_timeout)
     with ExitStack() as stack:
-        world = World()
+        world = HostGroup()
         stack.enter_context(watching_peers(config.peer_timeout, world.broadcast(secrets.token_hex(8))))
         stack.enter_context(console_logging(speak=world.is_main))
-        folder = RunFolder(Path(config.output_dir).expanduser().absolute())
+        folder = OutputDir(Path(config.output_dir).expanduser().absolute())
         disks = stack.enter_context(folder.held(world))
-        holdings = Holdings(folder.shelf, disks, world, _mirror(config, folder, world))
-        holdings.check_one_run()
-        point = ResumePoint(config.resume, folder, holdings, world)
+        store = CheckpointStore(folder.checkpoint_dir, disks, world, _mirror(config, folder, world))
+        store.check_one_run()
+        point = ResumePoint(config.resume, folder, store, world)
         if world.is_main:
             stack.enter_context(file_logging(folder.path / "train.log"))
         settings = _settings(config, world, point.source)
-        with world.together():
+        with world.sharing_errors():
             train_data, val_data = _data(task, config)
         _check_same_data(world, train_data, val_data)
         _set_tf32(config.tf32)
@@ -73,15 +73,13 @@ def open_run(task: Task, config: TrainConfig, components: dict[str, Any]) -> Ite
 
         engine = stack.enter_context(closing(Engine(task, settings, world, on_built)))
         warn_of_modules_not_in_fp32(engine.networks, settings.config.precision)
-        with world.together():
+        with world.sharing_errors():
             identity = as_json(dict(task.identity()), f"{type(task).__name__}.identity()")
             identity.setdefault("data", {"samples": len(train_data.samples)})
             assets = collect_assets(task, engine.networks) if world.is_main and config.checkpoint.enabled else {}
-        saver = stack.enter_context(closing(Saver(holdings, config.checkpoint, world, assets)))
+        saver = stack.enter_context(closing(AsyncSaver(store, config.checkpoint, world, assets)))
         ema = make_ema(config, engine.trained, world)
-        run = Run(
-            task, world, folder, holdings, settings, engine, ema, saver, train_data, val_data, identity, components
-        )
+        run = Run(task, world, folder, store, settings, engine, ema, saver, train_data, val_data, identity, components)
         run.originals = initial.originals
         _take_starting_state(run, point)
         yield run, point.source
@@ -89,21 +87,21 @@ def open_run(task: Task, config: TrainConfig, components: dict[str, Any]) -> Ite
         world.close()
 
 
-def _mirror(config: TrainConfig, folder: RunFolder, world: World) -> Mirror | None:
+def _mirror(config: TrainConfig, folder: OutputDir, world: HostGroup) -> Mirror | None:
     if not config.checkpoint.mirror:
         return None
     place = as_place(config.checkpoint.mirror.removeprefix("file://"))
-    with world.together():
-        if not is_url(place) and (place := place.resolve()) == folder.shelf.path.resolve():
+    with world.sharing_errors():
+        if not is_url(place) and (place := place.resolve()) == folder.checkpoint_dir.path.resolve():
             raise UserError(f"--checkpoint.mirror {place} is the run's own folder of checkpoints. Give another place.")
         mirror = Mirror(place)
     return mirror
 
 
-def _settings(config: TrainConfig, world: World, source: Source | None) -> Settings:
+def _settings(config: TrainConfig, world: HostGroup, source: Source | None) -> Settings:
     of_ranks = world.all_gather(accelerator.fast_precisions())
     precisions = [name for name in of_ranks[0] if all(name in of_rank for of_rank in of_ranks)]
-    with world.together():
+    with world.sharing_errors():
         settings = resolve_settings(config, world.size, precisions, source.run_state if source else None)
     return settings
 
@@ -124,7 +122,7 @@ def _data(task: Task, config: TrainConfig) -> tuple[BatchMaker, BatchMaker | Non
     )
 
 
-def _check_same_data(world: World, *makers: BatchMaker | None) -> None:
+def _check_same_data(world: HostGroup, *makers: BatchMaker | None) -> None:
     sizes = world.all_gather([len(maker.samples) for maker in makers if maker])
     for rank, of_rank in enumerate(sizes):
         if of_rank != sizes[0]:
@@ -167,7 +165,7 @@ def _take_starting_state(run: Run, point: ResumePoint) -> None:
     _warn_of_endless_warm_up(run)
     if point.source:
         announce_changes(run, point.source)
-    with run.world.together():
+    with run.world.sharing_errors():
         point.settle(will_save=run.config.checkpoint.enabled)
     _begin_mirroring(run, point)
     if run.world.is_main:
@@ -200,11 +198,6 @@ def _begin_mirroring(run: Run, point: ResumePoint) -> None:
         run.inherited["run_id"] = run_id
     elif run.saver.uploader:
         run.inherited["run_id"] = run.world.broadcast(secrets.token_hex(8))
-    if (
-        run.saver.uploader
-        and run_id
-        and isinstance(source, Checkpoint)
-        and source.step not in run.holdings.mirrored_steps
-    ):
+    if run.saver.uploader and run_id and isinstance(source, Checkpoint) and source.step not in run.store.mirrored_steps:
         # Which of the mirror's steps is the best is not known yet, so this copy prunes none.
         run.saver.uploader.offer(source, Retention())

@@ -8,13 +8,13 @@ from typing import Any
 from dstrainer.api.callback import Callback
 from dstrainer.api.task import Task
 from dstrainer.checkpoint.originals import Original
-from dstrainer.checkpoint.save.async_saver import Saver
-from dstrainer.checkpoint.store import Holdings
+from dstrainer.checkpoint.save.async_saver import AsyncSaver
+from dstrainer.checkpoint.store import CheckpointStore
 from dstrainer.config import TrainConfig
 from dstrainer.data.loader import BatchMaker
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import UserError
-from dstrainer.training.output_dir import RunFolder
+from dstrainer.training.output_dir import OutputDir
 from dstrainer.update.ema import Ema
 from dstrainer.update.lr_schedules import Schedule
 from dstrainer.zero.config.resolve import Settings
@@ -44,13 +44,13 @@ class Progress:
 @dataclass
 class Run:
     task: Task
-    world: World
-    folder: RunFolder
-    holdings: Holdings
+    world: HostGroup
+    folder: OutputDir
+    store: CheckpointStore
     settings: Settings
     engine: Engine
     ema: Ema | None
-    saver: Saver
+    saver: AsyncSaver
     train_data: BatchMaker
     val_data: BatchMaker | None
     identity: dict[str, Any]

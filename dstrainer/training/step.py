@@ -10,7 +10,7 @@ from dstrainer.data.loader import Batch
 from dstrainer.errors import TrainingError, UserError
 from dstrainer.training.forward_backward import accumulate_gradient
 from dstrainer.training.state import Run
-from dstrainer.training.step_timer import StepMeter
+from dstrainer.training.step_timer import StepTimer
 
 Turn = tuple[str, ...]
 
@@ -21,7 +21,7 @@ class Updater:
     log: Callable[[dict[str, Any]], None]
     _dropped_in_a_row: Counter[Turn] = field(default_factory=Counter)
 
-    def step(self, batches: Sequence[Batch], meter: StepMeter) -> dict[str, float] | None:
+    def step(self, batches: Sequence[Batch], meter: StepTimer) -> dict[str, float] | None:
         """Learn from one global batch; None if it had to be dropped."""
         run = self.run
         stated = run.task.turns(run.progress.step)
@@ -61,7 +61,7 @@ class Updater:
         return [tuple(turn) for turn in turns]
 
     def _take_turn(
-        self, turn: Turn, number: int, batches: Sequence[Batch], step_count: float, meter: StepMeter
+        self, turn: Turn, number: int, batches: Sequence[Batch], step_count: float, meter: StepTimer
     ) -> dict[str, float] | None:
         run, engine = self.run, self.run.engine
         if not step_count:

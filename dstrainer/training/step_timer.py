@@ -12,7 +12,7 @@ from dstrainer.data.loader import Batch
 from dstrainer.training.state import Run
 
 
-class StepMeter:
+class StepTimer:
     def __init__(self) -> None:
         self._started = time.perf_counter()
         self._seconds = {"data_seconds": 0.0, "optimizer_seconds": 0.0, "ema_seconds": 0.0}

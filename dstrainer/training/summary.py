@@ -38,8 +38,8 @@ def summarize(run: Run) -> str:
     if run.ema:
         decays = ", ".join(f"{config.of_network(name).ema.decay} for {name}" for name in run.ema.networks)
         rows["EMA"] = f"decay {decays}, every {config.ema.every} step(s), {config.ema.placement}"
-    disks = run.holdings.disks.count
+    disks = run.store.disks.count
     rows["folder"] = f"{run.folder.path}{f', on {disks} separate disks' if disks > 1 else ''}"
-    if run.holdings.mirror:
-        rows["mirror"] = run.holdings.mirror
+    if run.store.mirror:
+        rows["mirror"] = run.store.mirror
     return aligned(rows)

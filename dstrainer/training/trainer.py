@@ -24,11 +24,11 @@ from dstrainer.training.preemption import Preemption
 from dstrainer.training.setup import open_run
 from dstrainer.training.state import Run
 from dstrainer.training.step import Updater
-from dstrainer.training.step_timer import StepMeter, throughput
+from dstrainer.training.step_timer import StepTimer, throughput
 from dstrainer.training.summary import summarize
 from dstrainer.training.validation import Validation
 from dstrainer.utils.hub_kernels import make_hub_kernels_opt_in
-from dstrainer.utils.signals import SignalWatch
+from dstrainer.utils.signals import StopSignals
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Trainer:
         # They can be found only while they are there.
         launchers()
         with ExitStack() as stack:
-            signals = stack.enter_context(SignalWatch())
+            signals = stack.enter_context(StopSignals())
             run, source = stack.enter_context(open_run(self.task, self.config, self._recorded))
             self._run = run
             users = [*self.task.callbacks(), *self._user_callbacks]
@@ -96,7 +96,7 @@ class Trainer:
         updater = Updater(run, self.log)
         self._is_within_step = False
         while not run.is_over:
-            meter = StepMeter()
+            meter = StepTimer()
             with meter.timing("data_seconds"):
                 of_step = list(islice(batches, run.settings.accumulation))
             unreadable = count_unreadable(run, (batch.unreadable for batch in of_step))

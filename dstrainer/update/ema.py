@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from dstrainer.config import EmaConfig, TrainConfig
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.tensors.fragment import Fragment
 from dstrainer.tensors.keys import split_key
 
@@ -20,7 +20,7 @@ Merge = Callable[[torch.Tensor, torch.Tensor], object]
 
 
 @dataclass
-class Average:
+class EmaRange:
     key: str
     offset: int
     values: torch.Tensor
@@ -30,7 +30,7 @@ class Average:
 class NetworkEma(ABC):
     """One network's average. All ranks make the same calls. `averages` are the ranges that this rank keeps."""
 
-    averages: list[Average]
+    averages: list[EmaRange]
 
     def __init__(self, config: EmaConfig, fragments: Sequence[Fragment]) -> None:
         self._config, self._fragments = config, fragments
@@ -66,7 +66,7 @@ class NetworkEma(ABC):
 class ShardedEma(NetworkEma):
     def __init__(self, config: EmaConfig, fragments: Sequence[Fragment]) -> None:
         super().__init__(config, fragments)
-        self.averages = [Average(each.key, each.offset, torch.empty(each.length), each.primary) for each in fragments]
+        self.averages = [EmaRange(each.key, each.offset, torch.empty(each.length), each.primary) for each in fragments]
 
     def _merge_masters(self, merge: Merge) -> None:
         averages = [average.values for average in self.averages]
@@ -79,7 +79,7 @@ class ShardedEma(NetworkEma):
 
 
 class Rank0Ema(NetworkEma):
-    def __init__(self, config: EmaConfig, fragments: Sequence[Fragment], world: World) -> None:
+    def __init__(self, config: EmaConfig, fragments: Sequence[Fragment], world: HostGroup) -> None:
         super().__init__(config, fragments)
         self._world = world
         # On rank 0, every rank's ranges; on the others, nothing.
@@ -88,7 +88,7 @@ class Rank0Ema(NetworkEma):
         for key, _, stop, _ in (each for of_rank in ranges for each in of_rank):
             sizes[key] = max(stop, sizes.get(key, 0))
         whole = {key: torch.empty(size) for key, size in sizes.items()}
-        self.averages = [Average(key, 0, values) for key, values in whole.items()]
+        self.averages = [EmaRange(key, 0, values) for key, values in whole.items()]
         self._views = [
             [(whole[key][start:stop], primary) for key, start, stop, primary in of_rank] for of_rank in ranges
         ]
@@ -180,7 +180,7 @@ class Ema:
     networks: dict[str, NetworkEma]
 
     @property
-    def averages(self) -> list[Average]:
+    def averages(self) -> list[EmaRange]:
         return [average for ema in self.networks.values() for average in ema.averages]
 
     def reset(self) -> None:
@@ -197,7 +197,7 @@ class Ema:
             ema.write_to_weights()
 
 
-def make_ema(config: TrainConfig, fragments: Sequence[Fragment], world: World) -> Ema | None:
+def make_ema(config: TrainConfig, fragments: Sequence[Fragment], world: HostGroup) -> Ema | None:
     """The averages are undefined until they are reset or loaded."""
     networks: dict[str, NetworkEma] = {}
     # A rank may hold nothing of a network.

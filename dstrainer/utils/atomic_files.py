@@ -1,10 +1,16 @@
 """File operations whose results survive a crash."""
 
 import errno
+import glob
 import os
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
+
+# Leaves room for the rest of a temporary name within a file system's 255 bytes.
+_LONGEST_PREFIX = 48
 
 
 def flush(path: Path) -> None:
@@ -20,23 +26,34 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_text(path: Path, text: str) -> None:
-    """Leaves the old content or the new, never a part."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    flush(partial)
-    partial.replace(path)
+@contextmanager
+def atomic_write(path: Path, *, locked: bool = False) -> Iterator[BinaryIO]:
+    """Open a temporary file that becomes `path` when the block ends. A reader sees a whole file, old or new.
 
-
-def replace_shared(path: Path, content: bytes) -> None:
-    """For a file that several processes may write at once. A reader sees one of them whole, or none."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    Several processes may write at once. `locked` says that the caller holds a lock on `path`: what killed writers
+    left is then removed, and the content reaches the disk before the rename.
+    """
+    prefix = f".{path.name[:_LONGEST_PREFIX]}."
+    if locked:
+        for leftover in path.parent.glob(f"{glob.escape(prefix)}*partial"):
+            leftover.unlink(missing_ok=True)
+    # A name of its own even under a lock, since some network file systems do not share locks between nodes.
+    partial = path.with_name(f"{prefix}{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(content)
+        with partial.open("wb") as file:
+            yield file
+        if locked:
+            flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes, *, locked: bool = False) -> None:
+    """Replace a file's content through `atomic_write`, and make its folder if need be."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path, locked=locked) as file:
+        file.write(content)
 
 
 def claim(path: Path, text: str) -> None:

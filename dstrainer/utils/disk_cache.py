@@ -7,7 +7,7 @@ from pathlib import Path
 
 import xxhash
 
-from dstrainer.utils.atomic_files import replace_shared
+from dstrainer.utils.atomic_files import write_atomically
 from dstrainer.utils.folder_lock import lease
 
 
@@ -30,7 +30,7 @@ def one_at_a_time(place: Path) -> Iterator[None]:
         yield
 
 
-def recall(place: Path) -> bytes | None:
+def cache_get(place: Path) -> bytes | None:
     with suppress(OSError):
         content = place.read_bytes()
         if xxhash.xxh3_64_digest(content[8:]) == content[:8]:
@@ -38,6 +38,6 @@ def recall(place: Path) -> bytes | None:
     return None
 
 
-def remember(place: Path, content: bytes) -> None:
+def cache_put(place: Path, content: bytes) -> None:
     with suppress(OSError):
-        replace_shared(place, xxhash.xxh3_64_digest(content) + content)
+        write_atomically(place, xxhash.xxh3_64_digest(content) + content)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
-class SignalWatch:
+class StopSignals:
     """While entered, notes a stop signal instead of dying of it. A second Ctrl-C interrupts at once.
 
     A watch within another shares its signals, and leaves the handlers to it.
@@ -19,18 +19,18 @@ class SignalWatch:
 
     # Set by a process that ends with its run: a signal that another rank got first must not fail a saved run.
     ignore_afterwards: ClassVar[bool] = False
-    _outermost: ClassVar["SignalWatch | None"] = None
+    _outermost: ClassVar["StopSignals | None"] = None
 
     def __init__(self) -> None:
         self.started = time.monotonic()
         self.received: list[signal.Signals] = []
         self._previous: dict[signal.Signals, Any] = {}
 
-    def __enter__(self) -> "SignalWatch":
-        if SignalWatch._outermost:
-            self.received = SignalWatch._outermost.received
+    def __enter__(self) -> "StopSignals":
+        if StopSignals._outermost:
+            self.received = StopSignals._outermost.received
         elif threading.current_thread() is threading.main_thread():
-            SignalWatch._outermost = self
+            StopSignals._outermost = self
             for number in STOP_SIGNALS:
                 # Under nohup the run is meant to outlive its terminal.
                 if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
@@ -42,8 +42,8 @@ class SignalWatch:
             # A handler that was not set from Python reads as None.
             previous = signal.SIG_DFL if handler is None else handler
             signal.signal(number, signal.SIG_IGN if self.ignore_afterwards else previous)
-        if SignalWatch._outermost is self:
-            SignalWatch._outermost = None
+        if StopSignals._outermost is self:
+            StopSignals._outermost = None
 
     def _note(self, number: int, frame: object) -> None:
         if number == signal.SIGINT and number in self.received:

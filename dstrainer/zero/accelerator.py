@@ -12,7 +12,7 @@ from deepspeed.accelerator import get_accelerator
 
 from dstrainer.config import TrainConfig
 from dstrainer.distributed import cpu_affinity
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.distributed.launcher import Placement
 from dstrainer.distributed.rendezvous import collective_timeout, start_process_group
 from dstrainer.errors import UserError
@@ -52,7 +52,7 @@ def _take_device(placement: Placement) -> None:
 
 
 def _take_cores(placement: Placement) -> None:
-    with closing(World()) as world:
+    with closing(HostGroup()) as world:
         ranks = world.all_gather(cpu_affinity.Allowance.of_this_process(_numa_node_of_device()))
     stated = os.environ.get("OMP_NUM_THREADS")
     # That is torchrun's default, and would leave the host optimizer one core a rank.

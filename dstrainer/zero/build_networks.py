@@ -13,7 +13,7 @@ from torch import nn
 
 from dstrainer.api.task import BuildContext, Task
 from dstrainer.config import TrainConfig
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.distributed.launcher import Placement
 from dstrainer.errors import UserError
 from dstrainer.utils.seeding import seed_host_and_device
@@ -23,7 +23,7 @@ from dstrainer.zero.config.resolve import ModelSize, Settings
 from dstrainer.zero.gather_limits import largest_layer
 
 
-def build_networks(task: Task, settings: Settings, world: World) -> dict[str, nn.Module]:
+def build_networks(task: Task, settings: Settings, world: HostGroup) -> dict[str, nn.Module]:
     sharding, config = settings.stage == 3, settings.engine_config()
     context = BuildContext(
         dtype=settings.dtype,
@@ -50,11 +50,11 @@ def checked_networks(task: Task, networks: object) -> dict[str, nn.Module]:
 
 
 @contextmanager
-def in_waves(world: World, ranks_at_once: int) -> Iterator[None]:
+def in_waves(world: HostGroup, ranks_at_once: int) -> Iterator[None]:
     """A block without collectives that only so many ranks of a node are in at once."""
     mine = Placement.from_environment().local_rank // ranks_at_once
     for wave in range(max(world.all_gather(mine)) + 1):
-        with world.together():
+        with world.sharing_errors():
             if wave == mine:
                 yield
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from dstrainer.api.task import Loss, Task
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import UserError
 from dstrainer.tensors.fragment import Fragment
 from dstrainer.tensors.info import TensorInfo
@@ -69,7 +69,7 @@ class _Relay(torch.optim.Optimizer):
 
 class Engine:
     def __init__(
-        self, task: Task, settings: Settings, world: World, on_built: Callable[[Mapping[str, nn.Module]], None]
+        self, task: Task, settings: Settings, world: HostGroup, on_built: Callable[[Mapping[str, nn.Module]], None]
     ) -> None:
         self._settings, self._world = settings, world
         self.device = accelerator.device()
@@ -132,7 +132,7 @@ class Engine:
             )
         return groups
 
-    def _find_fragments(self, world: World) -> tuple[list[Fragment], list[Fragment]]:
+    def _find_fragments(self, world: HostGroup) -> tuple[list[Fragment], list[Fragment]]:
         keys = {parameter: key for key, (parameter, _) in self._parameters.items()}
         # Ranks take turns at the parameters that all of them hold whole.
         is_mine = {key: number % world.size == world.rank for number, key in enumerate(self._parameters)}

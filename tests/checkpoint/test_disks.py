@@ -205,7 +205,7 @@ def test_another_runs_mirror_is_left_alone(mirrored, tmp_path, monkeypatch):
     shutil.rmtree(run.folder)
     with pytest.raises(UserError, match="--resume never overwrites nothing, and step 4"):
         train_here(options | {"resume": "never"})
-    monkeypatch.setattr("dstrainer.checkpoint.store.Holdings._look_at_mirror", lambda self: ([], "down"))
+    monkeypatch.setattr("dstrainer.checkpoint.store.CheckpointStore._look_at_mirror", lambda self: ([], "down"))
     train_here(options)
     assert "holds another run's checkpoints" in run.text and place.steps(whole=False) == [4, 2]
 
@@ -236,7 +236,7 @@ def test_a_mirror_that_is_away_rolls_nothing_back(mirrored, tmp_path, monkeypatc
     with pytest.raises(TrainingError, match="is empty, or is not mounted"):
         train_here(options)
     shutil.copy(tmp_path / "away" / "step-00000004" / "master-00000.safetensors", run.checkpoint(4))
-    monkeypatch.setattr("dstrainer.checkpoint.store.Holdings._look_at_mirror", lambda self: ([], "down"))
+    monkeypatch.setattr("dstrainer.checkpoint.store.CheckpointStore._look_at_mirror", lambda self: ([], "down"))
     with pytest.raises(TrainingError, match="cannot go back to step 2"):
         train_here(options | {"resume": run.checkpoint(2)})
     assert run.checkpoints == [2, 4]

@@ -13,7 +13,7 @@ from PIL import Image
 
 from dstrainer import UnreadableSample, UserError
 from dstrainer.data.video import decode, probe_cache
-from dstrainer.data.video.clip_sampler import Cutter
+from dstrainer.data.video.clip_sampler import ClipSampler
 from dstrainer.data.video.dataset import ClipSet, Part
 from dstrainer.data.video.manifest import read_rows
 from dstrainer.data.video.options import Clips
@@ -22,7 +22,7 @@ from videos import REAL_CLIPS, needs_real_clips, numbered, numbers_of, write_vid
 
 def clips(path, length=9, height=32, width=32, columns=("video",), **options):
     part = Part(path, read_rows(path, partners=columns[1:]), columns=columns)
-    return ClipSet([part], Cutter((length, height, width), 16, 4, Clips(**options)), lambda cut: cut)
+    return ClipSet([part], ClipSampler((length, height, width), 16, 4, Clips(**options)), lambda cut: cut)
 
 
 @pytest.mark.parametrize(("count", "fps"), [(49, 16), (101, Fraction(24000, 1001))])

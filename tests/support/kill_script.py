@@ -25,8 +25,8 @@ STAGES = {
     "linking-frozen-weights": (1, Path, "hardlink_to", 1, "after"),
     "before-flushing": (1, writer, "flush", 5, "before"),
     "before-the-index": (0, writer, "encode_index", 2, "after"),
-    "before-the-commit": (0, directory.Shelf, "commit", 2, "before"),
-    "after-the-commit": (0, directory.Shelf, "commit", 2, "after"),
+    "before-the-commit": (0, directory.CheckpointDir, "commit", 2, "before"),
+    "after-the-commit": (0, directory.CheckpointDir, "commit", 2, "after"),
     "while-pruning": (0, directory.shutil, "rmtree", 1, "before"),
     "while-exporting": (0, os, "fsync", None, "before"),
 }

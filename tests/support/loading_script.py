@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 
 from dstrainer import TrainConfig
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.tasks import CausalLM
 from dstrainer.zero import accelerator
 from dstrainer.zero.build_networks import build_networks
@@ -25,7 +25,7 @@ def watch():
 
 accelerator.join_job()
 settings = resolve_settings(TrainConfig(deepspeed="zero3", precision="fp32"), 3, [])
-world = World()
+world = HostGroup()
 # What the first model of a process imports is not the model's memory.
 tiny_llama()
 samples, loaded = [anonymous_bytes()], threading.Event()

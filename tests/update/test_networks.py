@@ -19,7 +19,7 @@ LEAN = {"precision": "bf16", "optimizer.name": "adamw8bit", "checkpoint.every": 
 
 def stored(run, step, *, ema=False):
     source = Checkpoint.open(run.checkpoint(step))
-    keys = [key for key in source.tensors if source.has_average(key) or not ema]
+    keys = [key for key in source.tensors if source.has_ema_of(key) or not ema]
     return {key: source.read(key, 0, source.tensors[key].numel, ema=ema) for key in keys}
 
 

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dstrainer.config import ClipGuardConfig, ScheduleConfig
-from dstrainer.data.order import deal, shuffled_index
+from dstrainer.data.order import assign_micro_batches, shuffled_index
 from dstrainer.update.clipping import clip_factor
 from dstrainer.update.lr_schedules import lr_ratio
-from dstrainer.utils.batch_size import rounds_needed
+from dstrainer.utils.batch_size import accumulation_steps
 
 
 @pytest.mark.parametrize(
@@ -41,8 +41,8 @@ def test_the_guard(step, norm, clipped):
 @settings(derandomize=True, max_examples=200, database=None)
 @given(st.integers(1, 40), st.integers(1, 7), st.integers(1, 6))
 def test_dealing_gives_every_sample_once_and_every_rank_the_same_number_of_passes(samples, micro_batch, world_size):
-    places, rounds = range(100, 100 + samples), rounds_needed(samples, micro_batch, world_size)
-    hands = [deal(places, micro_batch, rounds, rank, world_size) for rank in range(world_size)]
+    places, rounds = range(100, 100 + samples), accumulation_steps(samples, micro_batch, world_size)
+    hands = [assign_micro_batches(places, micro_batch, rounds, rank, world_size) for rank in range(world_size)]
     assert all(len(hand) == rounds and all(0 < len(batch.places) <= micro_batch for batch in hand) for hand in hands)
     assert sorted(place for hand in hands for batch in hand if not batch.is_padding for place in batch.places) == [
         *places

@@ -7,7 +7,7 @@ import torch
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
 from dstrainer.checkpoint.load.match_names import windows
 from dstrainer.checkpoint.source import Source
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.tensors.fragment import Fragment
 
 
@@ -22,7 +22,9 @@ def load_masters(fragments: Iterable[Fragment], source: Source, pairs: Mapping[s
             load_range(fragment.master, fragment.offset, source, pairs[fragment.key], ema=ema)
 
 
-def load_buffers(buffers: Mapping[str, torch.Tensor], source: Source, pairs: Mapping[str, str], world: World) -> None:
+def load_buffers(
+    buffers: Mapping[str, torch.Tensor], source: Source, pairs: Mapping[str, str], world: HostGroup
+) -> None:
     """On the world size that saved them each rank gets its own back; on another, all get rank 0's."""
     for key, buffer in buffers.items():
         if key not in pairs or not buffer.numel():

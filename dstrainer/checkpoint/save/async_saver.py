@@ -10,27 +10,29 @@ from dataclasses import replace
 import torch
 
 from dstrainer.checkpoint.retention import Retention
-from dstrainer.checkpoint.save.mirror_uploader import Uploader
+from dstrainer.checkpoint.save.mirror_uploader import MirrorUploader
 from dstrainer.checkpoint.save.writer import CheckpointWriter, Snapshot, StoredFrozen
-from dstrainer.checkpoint.store import Holdings
+from dstrainer.checkpoint.store import CheckpointStore
 from dstrainer.checkpoint.transformers_originals import forget_assembled
 from dstrainer.config import CheckpointConfig
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 
 logger = logging.getLogger(__name__)
 
 _PATIENCE_ON_FAILURE = 60.0
 
 
-class Saver:
+class AsyncSaver:
     """All ranks make the same calls. One save runs at a time."""
 
-    def __init__(self, holdings: Holdings, config: CheckpointConfig, world: World, assets: Mapping[str, bytes]) -> None:
-        self._shelf, self._disks = holdings.shelf, holdings.disks
+    def __init__(
+        self, store: CheckpointStore, config: CheckpointConfig, world: HostGroup, assets: Mapping[str, bytes]
+    ) -> None:
+        self._checkpoint_dir, self._disks = store.checkpoint_dir, store.disks
         self._config, self._world, self._assets = config, world, assets
-        self.uploader = Uploader(holdings.mirror, config, holdings.disks, world) if holdings.mirror else None
+        self.uploader = MirrorUploader(store.mirror, config, store.disks, world) if store.mirror else None
         self._retention = Retention()
-        self._background = World()
+        self._background = HostGroup()
         self._thread: threading.Thread | None = None
         self._streamed = threading.Event()
         self._error: BaseException | None = None
@@ -104,10 +106,12 @@ class Saver:
             if self._device is not None:
                 # A new thread starts on device 0, and would make a context there.
                 torch.accelerator.set_device_index(self._device)
-            writer = CheckpointWriter(self._shelf, self._disks, self._background, snapshot, self._assets)
+            writer = CheckpointWriter(self._checkpoint_dir, self._disks, self._background, snapshot, self._assets)
             self.stored_frozen = writer.write(self.stored_frozen, self._streamed.set)
-            logger.info("Saved %s in %.2f s.", self._shelf.checkpoint(snapshot.step), time.perf_counter() - started)
-            if self._disks.is_keeper:
+            logger.info(
+                "Saved %s in %.2f s.", self._checkpoint_dir.checkpoint(snapshot.step), time.perf_counter() - started
+            )
+            if self._disks.is_leader:
                 self._prune(retention)
         except BaseException as error:
             self._error = error
@@ -117,6 +121,6 @@ class Saver:
 
     def _prune(self, retention: Retention) -> None:
         try:
-            self._shelf.prune(retention)
+            self._checkpoint_dir.prune(retention)
         except OSError as error:
             logger.warning("An old checkpoint could not be removed: %s", error)

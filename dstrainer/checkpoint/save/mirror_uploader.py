@@ -9,21 +9,21 @@ from contextlib import contextmanager, suppress
 from dstrainer.checkpoint.formats.native.index import INDEX_NAME
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
 from dstrainer.checkpoint.retention import Retention
-from dstrainer.checkpoint.storage.disk_groups import Disks
+from dstrainer.checkpoint.storage.disk_groups import DiskGroups
 from dstrainer.checkpoint.storage.mirror import Mirror
 from dstrainer.config import CheckpointConfig
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import TrainingError, UserError
 
 logger = logging.getLogger(__name__)
 
 
-class Uploader:
+class MirrorUploader:
     """All ranks make the same calls. One checkpoint travels at a time, and a newer one overtakes one that waits."""
 
-    def __init__(self, mirror: Mirror, config: CheckpointConfig, disks: Disks, world: World) -> None:
+    def __init__(self, mirror: Mirror, config: CheckpointConfig, disks: DiskGroups, world: HostGroup) -> None:
         self._mirror, self._config, self._disks, self._world = mirror, config, disks, world
-        self._background = World()
+        self._background = HostGroup()
         self._thread: threading.Thread | None = None
         # The first is under way while there is a thread.
         self._queue: list[Checkpoint] = []
@@ -87,7 +87,7 @@ class Uploader:
 
     @contextmanager
     def _phase(self) -> Iterator[None]:
-        with self._background.together():
+        with self._background.sharing_errors():
             try:
                 yield
             except Exception as error:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import xxhash
 
-from dstrainer.checkpoint.directory import Shelf
+from dstrainer.checkpoint.directory import CheckpointDir
 from dstrainer.checkpoint.formats.native.index import (
     INDEX_NAME,
     Index,
@@ -32,9 +32,9 @@ from dstrainer.checkpoint.formats.native.shard_file import (
 )
 from dstrainer.checkpoint.originals import Original, Unrounded, loses_bits
 from dstrainer.checkpoint.ranged_file import LocalFile
-from dstrainer.checkpoint.storage.disk_groups import Disks
-from dstrainer.checkpoint.store import without_lending
-from dstrainer.distributed.host_group import World
+from dstrainer.checkpoint.storage.disk_groups import DiskGroups
+from dstrainer.checkpoint.store import without_peer_files
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import TrainingError, UserError
 from dstrainer.tensors.info import TensorInfo
 from dstrainer.tensors.keys import split_key
@@ -88,7 +88,7 @@ def digest_of(pieces: list[Piece]) -> str:
     return digest.hexdigest()
 
 
-def digest_over_ranks(own: str, world: World) -> str:
+def digest_over_ranks(own: str, world: HostGroup) -> str:
     return xxhash.xxh3_128_hexdigest("".join(world.all_gather(own)).encode())
 
 
@@ -100,11 +100,16 @@ class CheckpointWriter:
     """Every phase ends with the ranks agreeing on its outcome, so a failure on one is raised on all."""
 
     def __init__(
-        self, shelf: Shelf, disks: Disks, world: World, snapshot: Snapshot, assets: Mapping[str, bytes]
+        self,
+        checkpoint_dir: CheckpointDir,
+        disks: DiskGroups,
+        world: HostGroup,
+        snapshot: Snapshot,
+        assets: Mapping[str, bytes],
     ) -> None:
-        self._shelf, self._world, self._snapshot, self._assets = shelf, world, snapshot, assets
+        self._checkpoint_dir, self._world, self._snapshot, self._assets = checkpoint_dir, world, snapshot, assets
         self._disks = disks
-        self._folder = shelf.partial(snapshot.step)
+        self._folder = checkpoint_dir.partial(snapshot.step)
         self._files: dict[str, FileRecord] = {}
         self._ranges: dict[str, list[tuple[str, int, int]]] = {}
         self._linked: Index | None = None
@@ -130,19 +135,19 @@ class CheckpointWriter:
                 self._reuse_frozen(reusable.checkpoint)
             index = self._commit()
         except TrainingError:
-            if self._disks.is_keeper:
+            if self._disks.is_leader:
                 shutil.rmtree(self._folder, ignore_errors=True)
             raise
         return StoredFrozen(self._open_committed(index), frozen_digest)
 
     @contextmanager
     def _phase(self) -> Iterator[None]:
-        with self._world.together():
+        with self._world.sharing_errors():
             try:
                 yield
             except Exception as error:
                 raise TrainingError(
-                    f"Saving {self._shelf.checkpoint(self._snapshot.step)} failed on rank {self._world.rank}: {error}. "
+                    f"Saving {self._checkpoint_dir.checkpoint(self._snapshot.step)} failed on rank {self._world.rank}: {error}. "
                     "Earlier checkpoints are whole. Correct the cause, and run the same command to resume."
                 ) from error
 
@@ -150,7 +155,7 @@ class CheckpointWriter:
         """Of frozen weights and buffers in 16 bits, which are then stored in fp32."""
         tensors = self._snapshot.tensors
         # Ranks do not lend each other files during a save.
-        earlier = previous and without_lending(previous.checkpoint)
+        earlier = previous and without_peer_files(previous.checkpoint)
         for key, info in tensors.items():
             found = [self._snapshot.originals[key]] if key in self._snapshot.originals else []
             if earlier and key in earlier.tensors:
@@ -224,11 +229,11 @@ class CheckpointWriter:
                 index = encode_index(self._index(files | self._write_assets(), [ranges for _, ranges in parts]))
         index = self._world.broadcast(index)
         with self._phase():
-            if self._disks.is_keeper:
+            if self._disks.is_leader:
                 self._write_file(INDEX_NAME, index)
         with self._phase():
-            if self._disks.is_keeper:
-                self._shelf.commit(self._snapshot.step)
+            if self._disks.is_leader:
+                self._checkpoint_dir.commit(self._snapshot.step)
         return index
 
     def _write_assets(self) -> dict[str, FileRecord]:
@@ -267,8 +272,8 @@ class CheckpointWriter:
 
     def _open_committed(self, index: bytes) -> Checkpoint:
         """Reading the index back proves that it opens before any older checkpoint is pruned."""
-        folder = self._shelf.checkpoint(self._snapshot.step)
+        folder = self._checkpoint_dir.checkpoint(self._snapshot.step)
         with self._phase():
-            if self._disks.is_keeper:
+            if self._disks.is_leader:
                 Checkpoint.open(folder)
         return Checkpoint.of(folder, decode_index(index, folder / INDEX_NAME), {})

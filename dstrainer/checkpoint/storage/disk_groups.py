@@ -5,25 +5,25 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import UserError
 from dstrainer.utils.atomic_files import claim
 
 
 @dataclass(frozen=True)
-class Disks:
-    """A disk's keeper is the first of the ranks that see it, and commits and prunes the checkpoints on it."""
+class DiskGroups:
+    """A disk's leader is the first of the ranks that see it, and commits and prunes the checkpoints on it."""
 
     # By rank.
-    keepers: list[int]
+    leaders: list[int]
     rank: int
 
     @classmethod
-    def find(cls, folder: Path, world: World) -> "Disks":
+    def find(cls, folder: Path, world: HostGroup) -> "DiskGroups":
         """The ranks that find the same marker in the folder share a disk."""
         marker = folder / f".disk-{world.broadcast(secrets.token_hex(8))}"
         try:
-            with world.together():
+            with world.sharing_errors():
                 try:
                     folder.mkdir(parents=True, exist_ok=True)
                     claim(marker, str(world.rank))
@@ -37,18 +37,18 @@ class Disks:
         return cls([first[text] for text in claims], world.rank)
 
     @property
-    def keeper(self) -> int:
-        return self.keepers[self.rank]
+    def leader(self) -> int:
+        return self.leaders[self.rank]
 
     @property
-    def is_keeper(self) -> bool:
-        return self.keeper == self.rank
+    def is_leader(self) -> bool:
+        return self.leader == self.rank
 
     @property
     def count(self) -> int:
-        return len(set(self.keepers))
+        return len(set(self.leaders))
 
     def my_share(self, names: list[str]) -> list[str]:
         """Divides work among the ranks of this disk."""
-        mates = [rank for rank, keeper in enumerate(self.keepers) if keeper == self.keeper]
+        mates = [rank for rank, leader in enumerate(self.leaders) if leader == self.leader]
         return sorted(names)[mates.index(self.rank) :: len(mates)]

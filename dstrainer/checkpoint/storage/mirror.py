@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path, PosixPath
 from typing import Any, TypeVar
 
-from dstrainer.checkpoint.directory import Shelf, step_of
+from dstrainer.checkpoint.directory import CheckpointDir, step_of
 from dstrainer.checkpoint.formats.native.index import INDEX_NAME, read_index
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
 from dstrainer.checkpoint.ranged_file import StoredFile
@@ -65,7 +65,7 @@ class Mirror:
     def __init__(self, place: Path) -> None:
         from fsspec.core import url_to_fs
 
-        self.shelf, is_s3 = Shelf(place), str(place).startswith("s3://")
+        self.checkpoint_dir, is_s3 = CheckpointDir(place), str(place).startswith("s3://")
         options = {"skip_instance_cache": True, "use_listings_cache": False} | (_S3_OPTIONS if is_s3 else {})
         try:
             self._files, self._root = url_to_fs(str(place), **options)
@@ -77,7 +77,7 @@ class Mirror:
             self._files.retries = 1
 
     def __str__(self) -> str:
-        return str(self.shelf.path)
+        return str(self.checkpoint_dir.path)
 
     def steps(self, *, whole: bool = True) -> list[int]:
         """Newest first."""
@@ -102,11 +102,13 @@ class Mirror:
         return {path.removeprefix(f"{folder}/"): details["size"] for path, details in found.items()}
 
     def file(self, step: int, name: str) -> StoredFile:
-        return _MirroredFile(self.shelf.checkpoint(step) / name, self._files, self._path(step, name))
+        return _MirroredFile(self.checkpoint_dir.checkpoint(step) / name, self._files, self._path(step, name))
 
     def open(self, step: int) -> Checkpoint:
         index = read_index(self.file(step, INDEX_NAME))
-        return Checkpoint.of(self.shelf.checkpoint(step), index, {name: self.file(step, name) for name in index.files})
+        return Checkpoint.of(
+            self.checkpoint_dir.checkpoint(step), index, {name: self.file(step, name) for name in index.files}
+        )
 
     def put(self, source: Path, step: int, name: str) -> None:
         self._write(partial(self._files.put_file, str(source)), step, name)
@@ -148,7 +150,7 @@ class Mirror:
         return sorted(step for step in steps if not whole or self._has_index(step))[::-1]
 
     def _path(self, step: int, name: str = "") -> str:
-        return str(Shelf(Path(self._root)).checkpoint(step) / name)
+        return str(CheckpointDir(Path(self._root)).checkpoint(step) / name)
 
     def _write(self, write: Callable[[str], object], step: int, name: str) -> None:
         def into_folder(target: Path) -> None:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from dstrainer.checkpoint.ranged_file import StoredFile
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import TrainingError, UserError
 
 # Messages of different tags do not meet, so a rank can serve in one thread while it asks in another.
@@ -21,7 +21,7 @@ _STOP = -1
 _MOST_BYTES = 1 << 24
 
 
-class Lending:
+class PeerFileServer:
     """One checkpoint's files, which all ranks know by their places in `names`."""
 
     def __init__(self, folder: Path, names: list[str]) -> None:
@@ -31,7 +31,7 @@ class Lending:
     @contextmanager
     def serving(self) -> Iterator[None]:
         """Enter it on all ranks. A UserError or TrainingError within must be raised on all of them."""
-        self._world = World()
+        self._world = HostGroup()
         server = threading.Thread(target=self._serve, daemon=True)
         server.start()
         try:
@@ -80,8 +80,8 @@ class Lending:
 
 
 @dataclass
-class BorrowedFile(StoredFile):
-    lending: Lending
+class PeerFile(StoredFile):
+    lending: PeerFileServer
     holder: int
     name: str
     known_size: int

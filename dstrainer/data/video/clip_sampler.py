@@ -8,10 +8,10 @@ from functools import cached_property
 
 import torch
 
-from dstrainer.data.video.decode import Facts, Media, read_frames
+from dstrainer.data.video.decode import Media, VideoInfo, read_frames
 from dstrainer.data.video.manifest import Row
 from dstrainer.data.video.options import Clips
-from dstrainer.data.video.probe_cache import Known
+from dstrainer.data.video.probe_cache import ProbedFile
 from dstrainer.errors import UnreadableSample
 
 # Frames, height and width.
@@ -21,7 +21,7 @@ _RATIOS = (1, 4 / 3, 3 / 2, 16 / 9, 2, 3)
 
 
 @dataclass
-class Cutter:
+class ClipSampler:
     """A model takes sides that are multiples of `side_multiple`, and one more frame than a multiple of the other."""
 
     shape: Shape
@@ -29,7 +29,7 @@ class Cutter:
     frame_multiple: int
     options: Clips
 
-    def shape_for(self, known: Known, resolution: float = 1.0) -> Shape:
+    def shape_for(self, known: ProbedFile, resolution: float = 1.0) -> Shape:
         facts, wanted = known.facts, self.shape[0]
         available = (
             facts.frames
@@ -44,7 +44,7 @@ class Cutter:
         )
         return frames, self._rounded(height * resolution), self._rounded(width * resolution)
 
-    def cut(self, row: Row, files: Mapping[str, Known], shape: Shape, variant: int) -> "Cut":
+    def cut(self, row: Row, files: Mapping[str, ProbedFile], shape: Shape, variant: int) -> "Clip":
         facts, (frames, height, width) = files["video"].facts, shape
         draws = random.Random(f"{files['video'].digest} {variant}")
         last = min(known.facts.frames for known in files.values()) - 1
@@ -57,9 +57,9 @@ class Cutter:
             draws.randint(0, room) if self.options.random_crop else room // 2
             for room in (scaled[0] - height, scaled[1] - width)
         )
-        return Cut(row, files, positions, scaled, (top, left, height, width), draws.getrandbits(62))
+        return Clip(row, files, positions, scaled, (top, left, height, width), draws.getrandbits(62))
 
-    def _step(self, facts: Facts) -> float:
+    def _step(self, facts: VideoInfo) -> float:
         if self.options.frames == "stride":
             return self.options.stride
         step = facts.fps / self.options.fps
@@ -81,11 +81,11 @@ class Cutter:
 
 
 @dataclass
-class Cut:
+class Clip:
     """One sample of a row, decoded only if it is asked for. Paired videos share the frames and the crop."""
 
     row: Row
-    files: Mapping[str, Known]
+    files: Mapping[str, ProbedFile]
     positions: list[float]
     scaled: tuple[int, int]
     # Top, left, height and width, within the scaled frame.

@@ -9,9 +9,9 @@ from typing import Any
 
 import xxhash
 
-from dstrainer.data.video.clip_sampler import Cut, Cutter, Shape
+from dstrainer.data.video.clip_sampler import Clip, ClipSampler, Shape
 from dstrainer.data.video.manifest import Row
-from dstrainer.data.video.probe_cache import Known, look_up
+from dstrainer.data.video.probe_cache import ProbedFile, look_up
 from dstrainer.errors import UnreadableSample, UserError
 
 # Programs that derive one video from another, such as optical flow, drop a frame or two.
@@ -49,8 +49,8 @@ class ClipSet:
     def __init__(
         self,
         parts: Sequence[Part],
-        cutter: Cutter,
-        prepare: Callable[[Cut], Any],
+        cutter: ClipSampler,
+        prepare: Callable[[Clip], Any],
         resolutions: Sequence[float] = (1.0,),
     ) -> None:
         self._cutter, self._prepare = cutter, prepare
@@ -80,10 +80,12 @@ class ClipSet:
     def variant(self, index: int, number: int) -> Any:
         return self._prepare(self.cut(index, number))
 
-    def cut(self, index: int, variant: int = 0) -> Cut:
+    def cut(self, index: int, variant: int = 0) -> Clip:
         return self._cutter.cut(*self._entries[index], variant)
 
-    def _entries_of(self, part: Part, resolutions: Sequence[float]) -> Iterator[tuple[Row, dict[str, Known], Shape]]:
+    def _entries_of(
+        self, part: Part, resolutions: Sequence[float]
+    ) -> Iterator[tuple[Row, dict[str, ProbedFile], Shape]]:
         paths = (row.files[column] for row in part.rows for column in part.columns if column in row.files)
         catalog, shapes = look_up(part.path, paths), {}
         for row in part.rows:
@@ -97,7 +99,7 @@ class ClipSet:
                 self.left_out.append(str(error))
 
 
-def _known(part: Part, row: Row, column: str, catalog: Mapping[str, Known | UnreadableSample]) -> Known:
+def _known(part: Part, row: Row, column: str, catalog: Mapping[str, ProbedFile | UnreadableSample]) -> ProbedFile:
     if column not in row.files:
         raise UnreadableSample(f"{row.name} in {part.path} has no file in the column {column}.")
     if isinstance(known := catalog[row.files[column]], UnreadableSample):
@@ -105,7 +107,7 @@ def _known(part: Part, row: Row, column: str, catalog: Mapping[str, Known | Unre
     return known
 
 
-def _paired(files: Mapping[str, Known]) -> Known:
+def _paired(files: Mapping[str, ProbedFile]) -> ProbedFile:
     """The clip, if the videos that go with it have its frames."""
     video = files["video"]
     for other in files.values():

@@ -35,7 +35,7 @@ class Media:
 
 
 @dataclass(frozen=True, slots=True)
-class Facts:
+class VideoInfo:
     """The sides are as shown. `fps` is the average."""
 
     frames: int
@@ -45,11 +45,11 @@ class Facts:
     is_steady: bool = True
 
 
-def probe(media: Media) -> Facts:
+def probe(media: Media) -> VideoInfo:
     if media.is_image:
         with _reading(media), Image.open(media.name) as image:
             is_turned = image.getexif().get(0x0112, 1) in (5, 6, 7, 8)
-            return Facts(1, 1.0, *(image.size if is_turned else image.size[::-1]))
+            return VideoInfo(1, 1.0, *(image.size if is_turned else image.size[::-1]))
     with _video(media) as (container, stream):
         first = next(container.decode(stream), None)
         if first is None or first.time is None:
@@ -65,7 +65,7 @@ def probe(media: Media) -> Facts:
             frames = len(stamps)
         drift = np.abs(np.subtract(stamps, np.linspace(stamps[0], stamps[-1], len(stamps)))).max() if stamps else 0
         is_steady = bool(drift * float(stream.time_base) * fps < _ROUNDING)
-        return Facts(frames, fps, *(sides[::-1] if _quarter_turns(first) % 2 else sides), is_steady)
+        return VideoInfo(frames, fps, *(sides[::-1] if _quarter_turns(first) % 2 else sides), is_steady)
 
 
 def _count_frames(media: Media) -> tuple[list[int], float]:
@@ -76,7 +76,7 @@ def _count_frames(media: Media) -> tuple[list[int], float]:
 
 
 def read_frames(
-    media: Media, facts: Facts, positions: Sequence[float], size: tuple[int, int], *, by_number: bool = False
+    media: Media, facts: VideoInfo, positions: Sequence[float], size: tuple[int, int], *, by_number: bool = False
 ) -> np.ndarray:
     """RGB bytes (T, *size, 3) for positions that are times, in frames of the average length, or else frame numbers."""
     if media.is_image:

@@ -11,7 +11,7 @@ from safetensors.torch import load, save
 
 from dstrainer.errors import UserError
 from dstrainer.tensors.raw_bytes import as_bytes
-from dstrainer.utils.atomic_files import replace_shared
+from dstrainer.utils.atomic_files import write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class LatentCache:
     def put(self, name: str, value: torch.Tensor) -> None:
         value = value.cpu().contiguous()
         try:
-            replace_shared(self._path(name), save({"value": value, "checksum": _checksum(name, value)}))
+            write_atomically(self._path(name), save({"value": value, "checksum": _checksum(name, value)}))
         except OSError as error:
             raise UserError(f"--task.cache {self.folder} cannot be written to: {error.strerror}.") from None
 

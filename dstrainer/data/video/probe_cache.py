@@ -11,10 +11,10 @@ from pathlib import Path
 import xxhash
 from tqdm import tqdm
 
-from dstrainer.data.video.decode import Facts, Media, probe
+from dstrainer.data.video.decode import Media, VideoInfo, probe
 from dstrainer.data.video.manifest import VIDEO_SUFFIXES
 from dstrainer.errors import UnreadableSample
-from dstrainer.utils.disk_cache import one_at_a_time, place_for, recall, remember
+from dstrainer.utils.disk_cache import cache_get, cache_put, one_at_a_time, place_for
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +25,9 @@ _THREADS = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Known:
+class ProbedFile:
     path: str
-    facts: Facts
+    facts: VideoInfo
     digest: str
 
 
@@ -45,14 +45,14 @@ def content_digest(path: str) -> str:
     return digest.hexdigest()
 
 
-def examine(path: str) -> Known:
-    return Known(path, probe(Media(path)), content_digest(path))
+def examine(path: str) -> ProbedFile:
+    return ProbedFile(path, probe(Media(path)), content_digest(path))
 
 
-def look_up(data_set: Path, paths: Iterable[str]) -> dict[str, Known | UnreadableSample]:
+def look_up(data_set: Path, paths: Iterable[str]) -> dict[str, ProbedFile | UnreadableSample]:
     stored = place_for("clips", _VERSION, str(data_set))
     with one_at_a_time(stored):
-        stamps, memory = {path: _stamp(path) for path in paths}, json.loads(recall(stored) or b"{}")
+        stamps, memory = {path: _stamp(path) for path in paths}, json.loads(cache_get(stored) or b"{}")
         new = [path for path, stamp in stamps.items() if path not in memory or memory[path][0] != stamp]
         if len(new) > 1000:
             logger.info("Looking into %d new or changed files of %s.", len(new), data_set)
@@ -61,14 +61,16 @@ def look_up(data_set: Path, paths: Iterable[str]) -> dict[str, Known | Unreadabl
             found = dict(zip(new, outcomes, strict=True))
         # A failure is not remembered, since it may pass.
         fresh = {
-            p: [stamps[p], each.digest, *astuple(each.facts)] for p, each in found.items() if isinstance(each, Known)
+            p: [stamps[p], each.digest, *astuple(each.facts)]
+            for p, each in found.items()
+            if isinstance(each, ProbedFile)
         }
         if fresh:
-            remember(stored, json.dumps(memory | fresh).encode())
-    return {path: found.get(path) or Known(path, Facts(*memory[path][2:]), memory[path][1]) for path in stamps}
+            cache_put(stored, json.dumps(memory | fresh).encode())
+    return {path: found.get(path) or ProbedFile(path, VideoInfo(*memory[path][2:]), memory[path][1]) for path in stamps}
 
 
-def _examine_or_fail(path: str) -> Known | UnreadableSample:
+def _examine_or_fail(path: str) -> ProbedFile | UnreadableSample:
     try:
         return examine(path)
     except UnreadableSample as error:

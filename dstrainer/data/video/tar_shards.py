@@ -15,7 +15,7 @@ import xxhash
 from dstrainer.data.video.decode import Media
 from dstrainer.data.video.manifest import VIDEO_SUFFIXES
 from dstrainer.errors import UnreadableSample, UserError
-from dstrainer.utils.disk_cache import one_at_a_time, place_for, recall, remember
+from dstrainer.utils.disk_cache import cache_get, cache_put, one_at_a_time, place_for
 
 logger = logging.getLogger(__name__)
 
@@ -106,9 +106,9 @@ def _index(path: Path, option: str) -> np.ndarray:
         status = path.stat()
         stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         with one_at_a_time(stored := place_for("shards", _INDEX_VERSION, str(path.resolve()), stamp)):
-            if (content := recall(stored)) is None:
+            if (content := cache_get(stored)) is None:
                 with path.open("rb") as file:
-                    remember(stored, content := np.array(_scan(file, f"{option}: {path}"), dtype="<i8").tobytes())
+                    cache_put(stored, content := np.array(_scan(file, f"{option}: {path}"), dtype="<i8").tobytes())
     except OSError as error:
         raise UserError(f"{option}: {path} cannot be read: {error.strerror or error}.") from None
     return np.frombuffer(content, dtype="<i8")

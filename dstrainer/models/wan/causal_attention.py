@@ -15,7 +15,7 @@ Frames = Mapping[int, tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionContext:
     """All that one layer's attention needs in one call. Wan's block hands it on in place of the rotary embedding.
 
     Gradient checkpointing repeats the call long after the rollout has gone on. It sees the same past then, because the
@@ -34,7 +34,7 @@ class Sight:
 class ChunkedAttention:
     """An attention processor. Each chunk gets the keys that it may see, so no mask rules out the fused kernels."""
 
-    def __call__(self, attention: Any, hidden: Tensor, text: None, mask: None, sight: Sight) -> Tensor:
+    def __call__(self, attention: Any, hidden: Tensor, text: None, mask: None, sight: AttentionContext) -> Tensor:
         query = attention.norm_q(attention.to_q(hidden)).unflatten(2, (attention.heads, -1))
         key = attention.norm_k(attention.to_k(hidden)).unflatten(2, (attention.heads, -1))
         value = attention.to_v(hidden).unflatten(2, (attention.heads, -1))
@@ -44,17 +44,17 @@ class ChunkedAttention:
         return attention.to_out[1](attention.to_out[0](output))
 
 
-def _rotated(heads: Tensor, sight: Sight) -> Tensor:
+def _rotated(heads: Tensor, sight: AttentionContext) -> Tensor:
     even, odd = heads.unflatten(-1, (-1, 2)).unbind(-1)
     turned = torch.stack([even * sight.cos - odd * sight.sin, even * sight.sin + odd * sight.cos], dim=-1)
     return turned.flatten(-2).type_as(heads)
 
 
-def _attend_to_all(query: Tensor, key: Tensor, value: Tensor, sight: Sight) -> Tensor:
+def _attend_to_all(query: Tensor, key: Tensor, value: Tensor, sight: AttentionContext) -> Tensor:
     return scaled_dot_product_attention(query, key, value)
 
 
-def _attend_by_chunk(query: Tensor, key: Tensor, value: Tensor, sight: Sight) -> Tensor:
+def _attend_by_chunk(query: Tensor, key: Tensor, value: Tensor, sight: AttentionContext) -> Tensor:
     tokens = query.shape[2] // len(sight.frames)
     own = dict(zip(sight.frames, zip(key.split(tokens, 2), value.split(tokens, 2), strict=True), strict=True))
     if sight.record is not None:

@@ -9,7 +9,7 @@ import torch
 from diffusers import WanTransformer3DModel
 from torch import Tensor, nn
 
-from dstrainer.models.wan.causal_attention import ChunkedAttention, Sight
+from dstrainer.models.wan.causal_attention import AttentionContext, ChunkedAttention
 from dstrainer.models.wan.causal_options import Causal
 from dstrainer.models.wan.forward import as_tokens, project, unpatch
 
@@ -101,7 +101,7 @@ class DistilledWan(WanTransformer3DModel):
                 tokens,
                 text,
                 modulation,
-                Sight(context.causal, frames, cos[..., 0::2], sin[..., 1::2], past, record),
+                AttentionContext(context.causal, frames, cos[..., 0::2], sin[..., 1::2], past, record),
             )
             tokens = self._gradient_checkpointing_func(block, *inputs) if recompute else block(*inputs)
         if halfway:

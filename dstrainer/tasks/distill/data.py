@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dstrainer.data.video.clip_sampler import Cut, Cutter
+from dstrainer.data.video.clip_sampler import Clip, ClipSampler
 from dstrainer.data.video.dataset import Part
 from dstrainer.data.video.manifest import Row, read_lines, read_speaker_folders
 from dstrainer.data.video.options import DataSet
@@ -65,7 +65,7 @@ class DistillInputs(WanTask):
             return [Part(path, rows, data_set.weight, columns=())]
         return super().read_part(data_set, path)
 
-    def join(self, parts: Sequence[Part], cutter: Cutter, *, training: bool) -> Any:
+    def join(self, parts: Sequence[Part], cutter: ClipSampler, *, training: bool) -> Any:
         without_clips = [part.path for part in parts if not part.columns]
         if without_clips and (self.needs_clips or len(without_clips) < len(parts)):
             raise UserError(
@@ -80,7 +80,7 @@ class DistillInputs(WanTask):
     def _prompted(self, prompt: str) -> dict[str, Any]:
         return {"prompt": self.prompt_of(prompt)}
 
-    def prepare(self, cut: Cut) -> dict[str, Any]:
+    def prepare(self, cut: Clip) -> dict[str, Any]:
         sample = self._prompted(cut.row.prompt) | {"latents": self.latents_of(cut)}
         if not self.lip_sync.enabled:
             return sample

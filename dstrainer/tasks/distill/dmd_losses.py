@@ -15,7 +15,7 @@ _TIME_RANGE = (0.001, 0.999)
 
 
 @dataclass
-class Judges:
+class DmdLosses:
     """The teacher, the fake score and the discriminator, at one time and with one noise for each sample."""
 
     networks: Mapping[str, Any]
@@ -26,7 +26,7 @@ class Judges:
     @classmethod
     def drawn(
         cls, networks: Mapping[str, Any], given: Conditions, x: Tensor, seeds: Sequence[int], shift: float, purpose: str
-    ) -> "Judges":
+    ) -> "DmdLosses":
         t = flow_matching.draw_times(
             seeds, x.device, shift=shift, distribution="uniform", purpose=f"time for the {purpose}"
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_max_pool2d, interpolate, layer_norm
 
-from dstrainer.data.video.clip_sampler import Cut
+from dstrainer.data.video.clip_sampler import Clip
 from dstrainer.data.video.decode import Media, read_sound
 from dstrainer.models.wan.encoders import FrozenTransformer
 
@@ -37,18 +37,18 @@ class SpeechEncoder(FrozenTransformer):
         return packed
 
 
-def sound_span(cut: Cut) -> tuple[float, float]:
+def sound_span(cut: Clip) -> tuple[float, float]:
     """The start and the length, in seconds."""
     first, last, frames = cut.positions[0], cut.positions[-1], len(cut.positions)
     fps = cut.files["video"].facts.fps
     return first / fps, (last - first) * frames / max(1, frames - 1) / fps
 
 
-def sound_of(cut: Cut) -> Tensor:
+def sound_of(cut: Clip) -> Tensor:
     return torch.from_numpy(read_sound(Media(cut.row.files["audio"]), *sound_span(cut), SAMPLE_RATE))
 
 
-def reference_of(cut: Cut) -> Cut:
+def reference_of(cut: Clip) -> Clip:
     """The frames outside the cut, or else its first. Any others of its own would give the mouth away."""
     first, last = int(cut.positions[0]), round(cut.positions[-1])
     outside = [*range(last + 1, cut.files["video"].facts.frames), *range(first)] or [first]

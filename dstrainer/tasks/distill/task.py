@@ -16,7 +16,7 @@ from dstrainer.models.pretrained_files import Component
 from dstrainer.models.sharded_loading import load_diffusers
 from dstrainer.models.wan.causal_transformer import AudioInput, Context, Discriminator, DistilledWan
 from dstrainer.tasks.distill.data import DistillInputs
-from dstrainer.tasks.distill.dmd_losses import Judges
+from dstrainer.tasks.distill.dmd_losses import DmdLosses
 from dstrainer.tasks.distill.options import Causal
 from dstrainer.tasks.distill.rollout import Conditions, roll_out
 from dstrainer.tasks.distill.speech import sound_of
@@ -157,7 +157,7 @@ class Distill(DistillInputs):
             times = self._times(int(self.step.setting.partition("_")[0]) if self.step.setting else None)
         with torch.set_grad_enabled("student" in self.step.trains):
             x = self._roll_out(networks, given, real, seeds, times)
-        judges = Judges.drawn(networks, given, x, seeds, self.shift, role)
+        judges = DmdLosses.drawn(networks, given, x, seeds, self.shift, role)
         if role == "critic":
             losses = {"critic": judges.fake_score(x)}
             if self.gan_weight:

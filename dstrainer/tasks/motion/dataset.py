@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dstrainer.data.video.dataset import digest_of
-from dstrainer.data.video.decode import Facts, Media, probe, read_frames
+from dstrainer.data.video.decode import Media, VideoInfo, probe, read_frames
 from dstrainer.data.video.manifest import read_rows
 from dstrainer.data.video.tar_shards import Shards, find_shards
 from dstrainer.errors import UnreadableSample
@@ -41,7 +41,7 @@ def open_videos(name: str, option: str, encoding: str | None = None) -> Shards |
 
 
 def frames_at(
-    media: Media, facts: Facts, positions: Sequence[int], size: tuple[int, int], zoom: float = 1
+    media: Media, facts: VideoInfo, positions: Sequence[int], size: tuple[int, int], zoom: float = 1
 ) -> torch.Tensor:
     """Bytes (T, 3, H, W), whole, and no larger than needed to cover `zoom` times the size."""
     scale = min(1.0, zoom * max(size[0] / facts.height, size[1] / facts.width))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dstrainer.api.task import BuildContext, Loss
-from dstrainer.data.video.clip_sampler import Cut, Cutter
+from dstrainer.data.video.clip_sampler import Clip, ClipSampler
 from dstrainer.data.video.dataset import Part
 from dstrainer.data.video.manifest import read_rows
 from dstrainer.data.video.options import DataSet
@@ -82,12 +82,12 @@ class UnifiedVideoFlow(WanTask):
         weight = data_set.weight and data_set.weight / len(modalities)
         return [Part(path, [row for row in rows if name in row.files], weight, ("video", name)) for name in modalities]
 
-    def join(self, parts: Sequence[Part], cutter: Cutter, *, training: bool) -> Any:
+    def join(self, parts: Sequence[Part], cutter: ClipSampler, *, training: bool) -> Any:
         if any(part.latents for part in parts):
             return GivenLatents(parts, (self.zero_latents().shape, self.zero_prompt().shape))
         return super().join(parts, cutter, training=training)
 
-    def prepare(self, cut: Cut) -> dict[str, Any]:
+    def prepare(self, cut: Clip) -> dict[str, Any]:
         modality = list(cut.files)[1]
         return self._sample(self.latents_of(cut), self.latents_of(cut, modality), cut.row.prompt, modality)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dstrainer.api.task import BuildContext, Loss
-from dstrainer.data.video.clip_sampler import Cut, Cutter
+from dstrainer.data.video.clip_sampler import Clip, ClipSampler
 from dstrainer.data.video.dataset import ClipSet, Part
 from dstrainer.data.video.encode import to_bytes, to_float
 from dstrainer.data.video.manifest import Row, read_rows
@@ -117,10 +117,10 @@ class LatentUpsampler(LatentTask):
     def read_part(self, data_set: DataSet, path: Path) -> Sequence[Part]:
         return [Part(path, read_rows(path, captions=False, encoding=self.encoding), data_set.weight)]
 
-    def join(self, parts: Sequence[Part], cutter: Cutter, *, training: bool) -> Any:
+    def join(self, parts: Sequence[Part], cutter: ClipSampler, *, training: bool) -> Any:
         return ClipSet(parts, cutter, self.sample_of, [1.0, *self.resolutions] if training else [1.0])
 
-    def prepare(self, cut: Cut) -> dict[str, Any]:
+    def prepare(self, cut: Clip) -> dict[str, Any]:
         key = cut.key(), self.scale, self.degradations and (*self.degradations, cut.seed)
         sample = {
             "large": self.latents_of(cut),
@@ -128,7 +128,7 @@ class LatentUpsampler(LatentTask):
         }
         return sample | ({"pixels": cut.pixels()} if self.pixel_weight else {})
 
-    def _small(self, cut: Cut) -> Tensor:
+    def _small(self, cut: Clip) -> Tensor:
         clip = to_float(cut.pixels())
         if self.degradations:
             clip = degrade(clip, self.degradations, random.Random(cut.seed))
@@ -172,7 +172,7 @@ class LatentUpsampler(LatentTask):
         request.check(type(self).__name__, needs=["video"])
         known, vae = examine(str(Path(str(request.video)).expanduser().absolute())), self.autoencoder
         shape = self.num_frames, known.facts.height, known.facts.width
-        cutter = Cutter(shape, round(self.side_multiple / self.scale), vae.temporal_stride, Clips())
+        cutter = ClipSampler(shape, round(self.side_multiple / self.scale), vae.temporal_stride, Clips())
         cut = cutter.cut(Row(known.path, "", {}), {"video": known}, cutter.shape_for(known), 0)
         return {"seed": request.seed, "small": self.latents_of(cut)}
 

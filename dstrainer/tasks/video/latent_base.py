@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dstrainer.api.task import BuildContext
-from dstrainer.data.video.clip_sampler import Cut, Cutter
+from dstrainer.data.video.clip_sampler import Clip, ClipSampler
 from dstrainer.data.video.dataset import ClipSet, Part
 from dstrainer.data.video.latent_cache import LatentCache
 from dstrainer.data.video.manifest import Row, read_rows
@@ -73,7 +73,7 @@ class LatentTask(VideoTask):
     def side_multiple(self) -> int: ...
 
     @abstractmethod
-    def prepare(self, cut: Cut) -> dict[str, Any]:
+    def prepare(self, cut: Clip) -> dict[str, Any]:
         """A sample's own values. Tensors and pending ones among them are encoded and stacked by `encoded`."""
 
     @property
@@ -98,14 +98,14 @@ class LatentTask(VideoTask):
         return Encoding(self.make_encoders(), cache)
 
     @cached_property
-    def cutter(self) -> Cutter:
+    def cutter(self) -> ClipSampler:
         shape, sides, frames = (
             (self.num_frames, self.height, self.width),
             self.side_multiple,
             self.autoencoder.temporal_stride,
         )
         check_sizes(*shape, side_multiple=sides, frame_multiple=frames)
-        return Cutter(shape, sides, frames, self.clips)
+        return ClipSampler(shape, sides, frames, self.clips)
 
     def zero_latents(self) -> Tensor:
         return torch.zeros(self.autoencoder.latent_shape(*self.cutter.shape))
@@ -113,10 +113,10 @@ class LatentTask(VideoTask):
     def read_part(self, data_set: DataSet, path: Path) -> Sequence[Part]:
         return [Part(path, read_rows(path, encoding=self.encoding), data_set.weight)]
 
-    def join(self, parts: Sequence[Part], cutter: Cutter, *, training: bool) -> Any:
+    def join(self, parts: Sequence[Part], cutter: ClipSampler, *, training: bool) -> Any:
         return ClipSet(parts, cutter, self.sample_of)
 
-    def sample_of(self, cut: Cut) -> dict[str, Any]:
+    def sample_of(self, cut: Clip) -> dict[str, Any]:
         # The copy holds no pixels.
         return {"seed": random.getrandbits(62), "cut": replace(cut)} | self.prepare(cut)
 
@@ -138,7 +138,7 @@ class LatentTask(VideoTask):
             parts += self.read_part(each, Path(each.path).expanduser().absolute())
         return [replace(part, rows=part.rows[: self.clips.max_samples]) for part in parts]
 
-    def latents_of(self, cut: Cut, column: str = "video", *, shown: Tensor | None = None, how: object = None) -> Any:
+    def latents_of(self, cut: Clip, column: str = "video", *, shown: Tensor | None = None, how: object = None) -> Any:
         """`shown` is a mask of the pixels to keep, and `how` all that it depends on."""
         return self.latent_encoding.later("vae", (cut.key(column), how), lambda: (cut.pixels(column), shown))
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from dstrainer.api.callback import Callback, TrainerView
 from dstrainer.data.video.encode import as_gif, as_mp4
 from dstrainer.errors import UnreadableSample
-from dstrainer.utils.atomic_files import replace_shared
+from dstrainer.utils.atomic_files import write_atomically
 from dstrainer.utils.devices import to_device
 from dstrainer.utils.seeding import seed_host
 
@@ -39,9 +39,9 @@ class Preview(Callback):
             for name, value in preview.items():
                 stem = trainer.output_dir / "samples" / "preview" / f"step-{trainer.step}-{seed % 2**32:08x}-{name}"
                 if isinstance(value, str):
-                    replace_shared(stem.with_suffix(".txt"), f"{value}\n".encode(errors="replace"))
+                    write_atomically(stem.with_suffix(".txt"), f"{value}\n".encode(errors="replace"))
                 else:
-                    replace_shared(stem.with_suffix(".mp4"), as_mp4(value, self.task.playing_fps))
+                    write_atomically(stem.with_suffix(".mp4"), as_mp4(value, self.task.playing_fps))
 
 
 @dataclass
@@ -73,8 +73,8 @@ class SampleVideos(Callback):
         if self._made_at == trainer.step or not self._samples:
             return
         self._made_at, ranks, config = trainer.step, len(trainer.all_gather(None)), trainer.config
-        has_average = config.ema.decay or any(own.ema_decay for own in config.networks.values())
-        with trainer.ema_weights() if has_average else nullcontext():
+        has_ema_of = config.ema.decay or any(own.ema_decay for own in config.networks.values())
+        with trainer.ema_weights() if has_ema_of else nullcontext():
             for first in range(0, len(self._samples), ranks):
                 # Under ZeRO-3 a rank without a sample of its own must make the same calls.
                 number = min(first + trainer.rank, len(self._samples) - 1)
@@ -103,5 +103,5 @@ def _write(trainer: TrainerView, files: Mapping[str, tuple[bytes, bytes]]) -> No
     # TensorBoard follows one file a folder, and torch's add_video needs moviepy.
     events = EventFile(trainer.output_dir / "tensorboard" / "samples")
     for name, (mp4, gif) in files.items():
-        replace_shared(trainer.output_dir / "samples" / f"step-{trainer.step:08d}" / f"{name}.mp4", mp4)
+        write_atomically(trainer.output_dir / "samples" / f"step-{trainer.step:08d}" / f"{name}.mp4", mp4)
         events.add(trainer.step, [Summary.Value(tag=f"samples/{name}", image=Summary.Image(encoded_image_string=gif))])

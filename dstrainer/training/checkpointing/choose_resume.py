@@ -6,10 +6,10 @@ from pathlib import Path
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
 from dstrainer.checkpoint.source import Source
 from dstrainer.checkpoint.storage.mirror import as_place, is_url
-from dstrainer.checkpoint.store import Holdings
-from dstrainer.distributed.host_group import World
+from dstrainer.checkpoint.store import CheckpointStore
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import DamagedCheckpointError, UserError
-from dstrainer.training.output_dir import RunFolder
+from dstrainer.training.output_dir import OutputDir
 
 logger = logging.getLogger(__name__)
 
@@ -17,10 +17,10 @@ logger = logging.getLogger(__name__)
 class ResumePoint:
     """`source` is the same on all ranks, and None for a fresh run. The folder changes only in `settle`."""
 
-    def __init__(self, resume: str, folder: RunFolder, holdings: Holdings, world: World) -> None:
-        self._folder, self._holdings, self._world = folder, holdings, world
-        self._steps = holdings.steps()
-        self._versions = ((step, version) for step in self._steps for version in holdings.versions(step))
+    def __init__(self, resume: str, folder: OutputDir, store: CheckpointStore, world: HostGroup) -> None:
+        self._folder, self._store, self._world = folder, store, world
+        self._steps = store.steps()
+        self._versions = ((step, version) for step in self._steps for version in store.versions(step))
         self._damaged: list[tuple[int, DamagedCheckpointError]] = []
         self._automatic = resume == "auto"
         self.source: Source | None = None
@@ -46,8 +46,8 @@ class ResumePoint:
 
     def settle(self, *, will_save: bool) -> None:
         """After a successful load, make `source` the run's newest checkpoint."""
-        if self._holdings.disks.is_keeper:
-            self._folder.shelf.remove_partial()
+        if self._store.disks.is_leader:
+            self._folder.checkpoint_dir.remove_partial()
         if self.source is None:
             if self._folder.results():
                 logger.warning("%s has logs but no checkpoint, so the run starts again from step 0.", self._folder.path)
@@ -56,7 +56,7 @@ class ResumePoint:
         for _, damage in self._damaged:
             logger.warning("%s Falling back to %s%s.", damage, self.source.path, as_built)
         if will_save:
-            self._holdings.set_aside_after(self.source, [step for step, _ in self._damaged])
+            self._store.set_aside_after(self.source, [step for step, _ in self._damaged])
 
     def _note_damage(self, step: int, error: DamagedCheckpointError) -> None:
         if str(error) not in (str(known) for _, known in self._damaged):
@@ -74,13 +74,13 @@ class ResumePoint:
         if not self.takes_frozen_as_built:
             self.takes_frozen_as_built = True
             self._versions = (
-                (step, version) for step in self._steps for version in self._holdings.versions(step, needs_frozen=False)
+                (step, version) for step in self._steps for version in self._store.versions(step, needs_frozen=False)
             )
             self._open_newest()
             return
         causes = "\n".join(f"  {damage}" for _, damage in self._damaged)
         raise UserError(
-            f"No checkpoint in {self._folder.shelf.path} is whole:\n{causes}\n"
+            f"No checkpoint in {self._folder.checkpoint_dir.path} is whole:\n{causes}\n"
             "To start afresh, choose another --output_dir."
         )
 
@@ -96,15 +96,18 @@ class ResumePoint:
             self._automatic = True
             self._open_newest()
             return
-        self.source = source = self._holdings.open_named(path)
-        shelves = [self._folder.shelf, *([self._holdings.mirror.shelf] if self._holdings.mirror else [])]
-        own_places = [_resolved(shelf.checkpoint(source.step)) for shelf in shelves]
+        self.source = source = self._store.open_named(path)
+        checkpoint_dirs = [
+            self._folder.checkpoint_dir,
+            *([self._store.mirror.checkpoint_dir] if self._store.mirror else []),
+        ]
+        own_places = [_resolved(checkpoint_dir.checkpoint(source.step)) for checkpoint_dir in checkpoint_dirs]
         self.is_own = self._world.broadcast(_resolved(source.path) in own_places)
         if not any(info.role == "trained" for info in source.tensors.values()):
             raise UserError(f"--resume {path} holds weights and no run to continue. Use --init_from for it.")
         if not self.is_own:
             if self._steps:
-                places = " and ".join(str(shelf.path) for shelf in shelves)
+                places = " and ".join(str(checkpoint_dir.path) for checkpoint_dir in checkpoint_dirs)
                 raise UserError(
                     f"--resume {path} is not one of the checkpoints in {places}, and the two runs would be mixed. "
                     "Choose another --output_dir, or continue that folder's run with --resume auto."
@@ -112,7 +115,7 @@ class ResumePoint:
             self._check_no_final()
 
     def _origin_of_run(self) -> str | None:
-        versions = (version for step in self._steps for version in self._holdings.versions(step))
+        versions = (version for step in self._steps for version in self._store.versions(step))
         return next((each.run_state.get("origin") for each in versions if isinstance(each, Checkpoint)), None)
 
     def _check_fresh(self, resume: str) -> None:

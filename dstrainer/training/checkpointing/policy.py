@@ -92,7 +92,7 @@ class CheckpointPolicy(Callback):
         self._kept_steps = state.get("kept_steps", [])
         self._kept_periods = [(period, last) for period, last in state.get("kept_periods", [])]
         # The best of another folder is no bar to clear.
-        if state.get("best_step") not in self.run.holdings.steps():
+        if state.get("best_step") not in self.run.store.steps():
             return
         self._best_step, self._best_loss = state["best_step"], state["best_loss"]
         if state["measured_on"] != self._measured_on():
@@ -104,7 +104,7 @@ class CheckpointPolicy(Callback):
         if any(_differs(earlier.get(name), now.get(name)) for name in ("task", "seed", "precision")):
             self._retire_best()
         keep, period = earlier["checkpoint"]["keep"], earlier["checkpoint"]["keep_every"]
-        config, steps = self.run.config.checkpoint, self.run.holdings.steps()
+        config, steps = self.run.config.checkpoint, self.run.store.steps()
         before = self._retention()
         if period and (not config.keep_every or period % config.keep_every):
             self._kept_periods = [*self._kept_periods, (period, step)]

@@ -14,7 +14,7 @@ from dstrainer.checkpoint.load.match_names import Match, match_tensors
 from dstrainer.checkpoint.originals import Original, loses_bits, restore_masters
 from dstrainer.checkpoint.save.writer import StoredFrozen, digest_of, digest_over_ranks
 from dstrainer.checkpoint.source import Source
-from dstrainer.checkpoint.store import readable, without_lending
+from dstrainer.checkpoint.store import readable, without_peer_files
 from dstrainer.checkpoint.transformers_originals import forget_assembled
 from dstrainer.errors import DamagedCheckpointError, UserError
 from dstrainer.tensors.info import of_networks
@@ -36,7 +36,7 @@ def resume(run: Run, source: Source, *, frozen_as_built: bool = False) -> None:
         _check_frozen_as_built(run, source)
     if run.config.max_steps and source.step > run.config.max_steps:
         raise UserError(f"--max_steps is {run.config.max_steps}, but {source.path} is at step {source.step}. Raise it.")
-    with run.world.together():
+    with run.world.sharing_errors():
         match = _match_for_resume(run, source)
         if report := match.report(_MISMATCHES):
             remedy = "To take the weights that do fit, use --init_from with --init.allow."
@@ -89,7 +89,7 @@ def _check_frozen_as_built(run: Run, source: Source) -> None:
 
 def unround_masters(run: Run) -> None:
     """DeepSpeed has made them from the weights in the training precision."""
-    with run.world.together():
+    with run.world.sharing_errors():
         for fragment in run.engine.trained:
             if original := run.originals.get(fragment.key):
                 restore_masters(fragment.master, fragment.offset, original, run.settings.dtype)
@@ -100,8 +100,8 @@ def unround_masters(run: Run) -> None:
 
 def initialize(run: Run, path: Path) -> None:
     options = run.config.init
-    source = run.holdings.open_named(path)
-    with readable(source), run.world.together():
+    source = run.store.open_named(path)
+    with readable(source), run.world.sharing_errors():
         if options.weights == "ema" and not source.has_ema:
             raise UserError(f"--init.weights ema: {source.path} holds no average. Use --init.weights model.")
         match = _match_foreign(run, source, _renamer(options.rename))
@@ -127,7 +127,7 @@ def _load_weights(run: Run, source: Source, pairs: Mapping[str, str], *, ema: bo
 
 def _note_originals(run: Run, source: Source, pairs: Mapping[str, str], *, ema: bool) -> None:
     """A frozen weight has no master to hold what loading has rounded away."""
-    local = without_lending(source)
+    local = without_peer_files(source)
     for key, stored_key in pairs.items():
         run.originals.pop(key, None)
         if loses_bits(dtype := source.tensors[stored_key].dtype, run.settings.dtype):
@@ -215,7 +215,7 @@ def _restore_counters(run: Run, source: Source) -> None:
 
 def _settle_averages(run: Run, source: Source, pairs: Mapping[str, str]) -> None:
     """Networks whose averages were not in the checkpoint start one."""
-    stored = {split_key(key)[0] for key, stored_key in pairs.items() if source.has_average(stored_key)}
+    stored = {split_key(key)[0] for key, stored_key in pairs.items() if source.has_ema_of(stored_key)}
     kept = run.ema.networks if run.ema else {}
     for name, ema in kept.items():
         if name in stored:

@@ -13,7 +13,7 @@ from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from dstrainer.config import OptimizerConfig, TrainConfig
 from dstrainer.errors import UserError
 from dstrainer.update.lr_schedules import Rates, Schedule, batch_lr_factor, lr_ratio
-from dstrainer.utils.batch_size import rounds_needed
+from dstrainer.utils.batch_size import accumulation_steps
 from dstrainer.zero import gather_limits
 from dstrainer.zero.accelerator import DTYPES
 from dstrainer.zero.config.merge import Merger
@@ -192,7 +192,7 @@ def resolve_settings(
     )
     merger.raise_conflicts()
     config.check()
-    accumulation = rounds_needed(global_batch, micro_batch, world_size)
+    accumulation = accumulation_steps(global_batch, micro_batch, world_size)
     sized_by_model = [key for key in _BY_HIDDEN_SIZE if file[ZERO].get(key) == "auto"] + _open_gather_limits(file[ZERO])
     resolved = _without_auto(file)
     resolved |= {_GLOBAL: global_batch, _MICRO: micro_batch, _ACCUMULATION: accumulation}
@@ -264,12 +264,12 @@ def _merge_batch(
         across_ranks = (micro_batch or 1) * world_size
         global_batch = across_ranks * accumulation if accumulation else max(DEFAULT_GLOBAL_BATCH_SIZE, across_ranks)
     if not micro_batch and accumulation:
-        micro_batch = rounds_needed(global_batch, accumulation, world_size)
+        micro_batch = accumulation_steps(global_batch, accumulation, world_size)
         if not binding:
             # Fewer ranks have no more memory each.
             micro_batch = min(micro_batch, saved.get("config", {}).get("micro_batch_size", 1))
     micro_batch = micro_batch or 1
-    needed = rounds_needed(global_batch, micro_batch, world_size)
+    needed = accumulation_steps(global_batch, micro_batch, world_size)
     if binding and needed != accumulation and not saved and not merger.conflicts:
         merger.conflicts.append(
             f"  a global batch of {global_batch} in micro-batches of {micro_batch} on {world_size} rank(s) takes "

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import UserError
 
 _PUBLISH_SECONDS = 0.5
@@ -37,7 +37,7 @@ class CallOrderCheck:
 
     def __init__(self, wrapper: Any, root: nn.Module) -> None:
         self._root = root
-        self._world = World()
+        self._world = HostGroup()
         self._store = self._world.store
         self._followers: dict[_Event, set[_Event]] = defaultdict(set)
         self._last = _Event("starts")

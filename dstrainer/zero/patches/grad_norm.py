@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero.utils import get_norm_dtype
 
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 
 
 def window(*, on_cpu: bool) -> int:
@@ -24,7 +24,7 @@ def gradient_norm(gradient: torch.Tensor) -> torch.Tensor:
     return of_parts.norm()
 
 
-def over_ranks(sum_of_squares: float, stage: int, world: World) -> torch.Tensor:
+def over_ranks(sum_of_squares: float, stage: int, world: HostGroup) -> torch.Tensor:
     """The norm of one flat group of parameters, from this rank's part of it.
 
     It is rounded where each stage of DeepSpeed rounds it, so that a run is clipped alike whichever takes the norm.
@@ -34,7 +34,7 @@ def over_ranks(sum_of_squares: float, stage: int, world: World) -> torch.Tensor:
     return total.sqrt() if stage == 3 else torch.tensor(total.item() ** 0.5, dtype=torch.float32)
 
 
-def take_over(wrapper: Any, stage: int, world: World) -> None:
+def take_over(wrapper: Any, stage: int, world: HostGroup) -> None:
     """For offload that is not lean."""
 
     def norm_of_group(parameters: list[torch.Tensor]) -> torch.Tensor:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from deepspeed.runtime.utils import combine_grad_norm_groups
 
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.optim import kernel
 from dstrainer.zero import accelerator
 from dstrainer.zero.config.resolve import Settings
@@ -44,7 +44,7 @@ class LeanOffload:
     """Takes the place of the offload branches and the step of a started DeepSpeed optimizer."""
 
     def __init__(
-        self, stage: Stage, settings: Settings, world: World, memory: PinnedMemory, apply_update: ApplyUpdate
+        self, stage: Stage, settings: Settings, world: HostGroup, memory: PinnedMemory, apply_update: ApplyUpdate
     ) -> None:
         self._stage = stage
         self._world = world

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import UserError
 from dstrainer.zero.patches.autograd_graph import plan_backward
 
@@ -22,7 +22,7 @@ _UNUSED = -1.0
 class OrderedReduction:
     """Stands between the gradient hooks of a started DeepSpeed optimizer and its buckets."""
 
-    def __init__(self, wrapper: Any, keys: Mapping[Any, str], world: World) -> None:
+    def __init__(self, wrapper: Any, keys: Mapping[Any, str], world: HostGroup) -> None:
         self._wrapper = wrapper
         self._keys = keys
         self._world = world

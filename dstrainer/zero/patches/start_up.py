@@ -16,7 +16,7 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import nn
 
-from dstrainer.distributed.host_group import World
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import UserError
 from dstrainer.zero import accelerator
 from dstrainer.zero.build_networks import in_waves
@@ -31,7 +31,7 @@ Replacement = tuple[Any, str, Any]
 
 
 def start_engine(
-    module: nn.Module, optimizer: torch.optim.Optimizer, settings: Settings, world: World, memory: PinnedMemory
+    module: nn.Module, optimizer: torch.optim.Optimizer, settings: Settings, world: HostGroup, memory: PinnedMemory
 ) -> Any:
     replacements: list[Replacement] = []
     if accelerator.device().type != "cpu":
@@ -89,7 +89,7 @@ def _give_gradient(masters: torch.Tensor, dtype: torch.dtype, settings: Settings
     masters.grad = memory.zeros(len(masters), dtype, pinned=settings.pins("optimizer"))
 
 
-def _for_sharded_optimizer(settings: Settings, world: World, memory: PinnedMemory) -> list[Replacement]:
+def _for_sharded_optimizer(settings: Settings, world: HostGroup, memory: PinnedMemory) -> list[Replacement]:
     owner = DeepSpeedZeroOptimizer
     split = owner.get_data_parallel_partitions
     loading = partial(in_waves, world, settings.config.ranks_loading_at_once)

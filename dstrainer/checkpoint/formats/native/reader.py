@@ -69,12 +69,12 @@ class Checkpoint(Source):
         if damage:
             raise damage.popitem()[1]
 
-    def has_average(self, key: str) -> bool:
+    def has_ema_of(self, key: str) -> bool:
         return key in self.index.sections.get("ema", {})
 
     def read(self, key: str, start: int, stop: int, *, ema: bool = False) -> torch.Tensor:
         info = self.tensors[key]
-        section = "ema" if ema and self.has_average(key) else _SECTION_OF[info.role]
+        section = "ema" if ema and self.has_ema_of(key) else _SECTION_OF[info.role]
         pieces = [
             self._shard(shard_name(section, rank)).read(key, first - offset, end - offset)
             for rank, offset, first, end in overlaps(self.index.sections[section].get(key, []), start, stop)
