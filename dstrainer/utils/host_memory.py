@@ -14,6 +14,14 @@ def resident_bytes() -> int:
     return _kilobytes(Path("/proc/self/status"), "VmRSS")
 
 
+def peak_resident_bytes() -> int:
+    """The most memory that this process has had resident so far."""
+    # getrusage would report the launcher's peak if that was higher. Some sandboxed kernels have only the current size.
+    status = Path("/proc/self/status").read_text()
+    kilobytes = re.findall(r"Vm(?:HWM|RSS):\s+(\d+) kB", status)
+    return 1024 * max(map(int, kilobytes), default=0)
+
+
 def host_limit(already_held: int, proc: Path = Path("/proc")) -> tuple[int, str]:
     """The memory that the job can have on this node, counting what it holds already, and what sets that limit."""
     free = _kilobytes(proc / "meminfo", "MemAvailable") + already_held
