@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Literal
 
 import torch
@@ -10,8 +9,7 @@ from torch.nn.functional import pad
 
 from dstrainer.errors import UserError
 from dstrainer.optim import quantize, quantize_bnb
-
-BLOCK = 256
+from dstrainer.optim.quantize import BLOCK
 
 Encoding = Literal["fp32", "host8", "bnb8", "came"]
 
@@ -19,7 +17,13 @@ ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 _CODECS = {"host8": quantize, "bnb8": quantize_bnb}
 
 
+def is_elementwise(encoding: Encoding | None) -> bool:
+    """Whether any range of a parameter has state of its own. CAME's is factored, and exists only for the whole."""
+    return encoding != "came"
+
+
 def blocks_touched(start: int, stop: int) -> range:
+    """The numbers of the quantization blocks that hold elements `start` to `stop`."""
     return range(start // BLOCK, (stop - 1) // BLOCK + 1)
 
 
@@ -47,6 +51,7 @@ class Moments:
 
     @classmethod
     def zeros(cls, encoding: Encoding, offset: int, length: int, device: torch.device) -> "Moments":
+        """Adam's initial state."""
         if encoding == "fp32":
             return cls(encoding, offset, length, {name: torch.zeros(length, device=device) for name in ADAM_MOMENTS})
         blocks = len(blocks_touched(offset, offset + length))
@@ -61,9 +66,11 @@ class Moments:
 
     @classmethod
     def encode(cls, encoding: Encoding, offset: int, exp_avg: torch.Tensor, exp_avg_sq: torch.Tensor) -> "Moments":
+        """Store fp32 moments that begin at element `offset` of their parameter."""
         length = exp_avg.numel()
         if encoding == "fp32":
             return cls(encoding, offset, length, {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq})
+        # Zeros in front put the blocks at the parameter's own boundaries.
         lead = offset % BLOCK
         tensors = _CODECS[encoding].quantize(pad(exp_avg, (lead, 0)), pad(exp_avg_sq, (lead, 0)))
         return cls(encoding, offset - lead, lead + length, tensors).narrow(offset, offset + length)
@@ -76,21 +83,22 @@ class Moments:
         """Views of elements `start` to `stop` of the parameter."""
         if (start, stop) == (self.offset, self.stop):
             return self
-        tensors = {
-            name: tensor[slice(*stored_range(name, self.offset, start, stop))] for name, tensor in self.tensors.items()
-        }
+        tensors = {}
+        for name, tensor in self.tensors.items():
+            first, end = stored_range(name, self.offset, start, stop)
+            tensors[name] = tensor[first:end]
         return Moments(self.encoding, start, stop - start, tensors)
 
     def decode(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Adam's first and second moments in fp32."""
-        if self.encoding == "came":
+        if not is_elementwise(self.encoding):
             raise UserError("CAME's optimizer state cannot be turned into Adam's moments. Take the weights alone.")
         if self.encoding == "fp32":
             return self.tensors["exp_avg"], self.tensors["exp_avg_sq"]
         lead = self.offset % BLOCK
-        aligned = {
-            name: pad(tensor, (lead, 0)) if name.endswith("_codes") else tensor for name, tensor in self.tensors.items()
-        }
+        aligned = dict(self.tensors)
+        for moment in ADAM_MOMENTS:
+            aligned[f"{moment}_codes"] = pad(aligned[f"{moment}_codes"], (lead, 0))
         exp_avg, exp_avg_sq = _CODECS[self.encoding].dequantize(aligned)
         return exp_avg[lead:], exp_avg_sq[lead:]
 
@@ -103,18 +111,23 @@ class Moments:
             self._copy(piece)
         if self.encoding in _CODECS:
             # The parts of a block that a rank boundary cut have different scales.
-            for block in {after.offset // BLOCK for _, after in pairwise(pieces) if after.offset % BLOCK}:
-                self._recode(pieces, max(self.offset, block * BLOCK), min(self.stop, (block + 1) * BLOCK))
+            cut_blocks = {piece.offset // BLOCK for piece in pieces[1:] if piece.offset % BLOCK}
+            for block in cut_blocks:
+                start = max(self.offset, block * BLOCK)
+                stop = min(self.stop, (block + 1) * BLOCK)
+                self._recode(pieces, start, stop)
 
     def _copy(self, piece: "Moments") -> None:
         for name, tensor in self.narrow(piece.offset, piece.stop).tensors.items():
             tensor.copy_(piece.tensors[name].view(tensor.shape))
 
     def _recode(self, pieces: Sequence["Moments"], start: int, stop: int) -> None:
-        decoded = [
-            piece.narrow(max(start, piece.offset), min(stop, piece.stop)).decode()
-            for piece in pieces
-            if piece.offset < stop and start < piece.stop
-        ]
-        exp_avg, exp_avg_sq = (torch.cat(parts) for parts in zip(*decoded, strict=True))
-        self._copy(Moments.encode(self.encoding, start, exp_avg, exp_avg_sq))
+        """Set elements `start` to `stop` by way of fp32."""
+        first_moments = []
+        second_moments = []
+        for piece in pieces:
+            if piece.offset < stop and start < piece.stop:
+                exp_avg, exp_avg_sq = piece.narrow(max(start, piece.offset), min(stop, piece.stop)).decode()
+                first_moments.append(exp_avg)
+                second_moments.append(exp_avg_sq)
+        self._copy(Moments.encode(self.encoding, start, torch.cat(first_moments), torch.cat(second_moments)))
