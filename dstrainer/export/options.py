@@ -1,14 +1,12 @@
 """What a user can choose about an export. The command line imports this, so it does not import torch."""
 
 import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from dstrainer.errors import UserError
-
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([KMGT])(I?))?B?")
+from dstrainer.utils.sizes import parse_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +33,4 @@ class ExportOptions:
 
     @property
     def max_shard_bytes(self) -> int:
-        match = _SIZE.fullmatch(str(self.max_shard_size).strip().upper())
-        if not match:
-            return 0
-        number, unit, binary = match.groups()
-        return int(float(number) * (1024 if binary else 1000) ** " KMGT".index(unit or " "))
+        return parse_bytes(str(self.max_shard_size))

@@ -2,7 +2,9 @@
 
 import shlex
 import shutil
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from transformers import LlamaConfig
 
@@ -129,10 +131,10 @@ def test_refusals(options, message):
         ("4:memory:/job/step", "cgroup x rw,memory", "memory.limit_in_bytes"),
     ],
 )
-def test_a_limit_of_an_enclosing_cgroup_counts(tmp_path, group, mount, file):
+def test_a_limit_of_an_enclosing_cgroup_counts(tmp_path, monkeypatch, group, mount, file):
     (tmp_path / "self").mkdir()
     (tmp_path / "groups/job/step").mkdir(parents=True)
-    (tmp_path / "meminfo").write_text("MemTotal: 9000 kB\nMemAvailable: 8000 kB\n")
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=9000 * 1024, available=8000 * 1024))
     (tmp_path / "self/cgroup").write_text(f"{group}\n")
     (tmp_path / "self/mountinfo").write_text(f"1 2 0:3 / {tmp_path}/groups rw - {mount}\n")
     (tmp_path / "groups/job/step" / file).write_text("max\n")
