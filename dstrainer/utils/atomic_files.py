@@ -27,26 +27,35 @@ def flush(path: Path) -> None:
 
 
 @contextmanager
-def atomic_write(path: Path, *, locked: bool = False) -> Iterator[BinaryIO]:
-    """Open a temporary file that becomes `path` when the block ends. A reader sees a whole file, old or new.
+def atomic_path(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """Yield a temporary path to write, and rename it to `path` when the block ends.
 
-    Several processes may write at once. `locked` says that the caller holds a lock on `path`: what killed writers
-    left is then removed, and the content reaches the disk before the rename.
+    A reader sees a whole file, old or new, and several processes may write at once. With `durable` the content
+    reaches the disk before the rename.
     """
-    prefix = f".{path.name[:_LONGEST_PREFIX]}."
-    if locked:
-        for leftover in path.parent.glob(f"{glob.escape(prefix)}*partial"):
-            leftover.unlink(missing_ok=True)
     # A name of its own even under a lock, since some network file systems do not share locks between nodes.
-    partial = path.with_name(f"{prefix}{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f"{_temporary_prefix(path)}{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("wb") as file:
-            yield file
-        if locked:
+        yield partial
+        if durable:
             flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_write(path: Path, *, locked: bool = False) -> Iterator[BinaryIO]:
+    """Open a temporary file that becomes `path` when the block ends. See `atomic_path`.
+
+    `locked` says that the caller holds a lock on `path`: what killed writers left is then removed, and the content
+    reaches the disk before the rename.
+    """
+    if locked:
+        for leftover in path.parent.glob(f"{glob.escape(_temporary_prefix(path))}*partial"):
+            leftover.unlink(missing_ok=True)
+    with atomic_path(path, durable=locked) as partial, partial.open("wb") as file:
+        yield file
 
 
 def write_atomically(path: Path, content: bytes, *, locked: bool = False) -> None:
@@ -60,3 +69,7 @@ def claim(path: Path, text: str) -> None:
     """Create the file unless it exists. NFS settles that on the server, whatever a client has cached."""
     with suppress(FileExistsError), path.open("x", encoding="utf-8") as file:
         file.write(text)
+
+
+def _temporary_prefix(path: Path) -> str:
+    return f".{path.name[:_LONGEST_PREFIX]}."

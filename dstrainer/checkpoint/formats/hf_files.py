@@ -1,4 +1,4 @@
-"""The files that belong beside a model's weights: its config, its adapter's config and its tokenizer."""
+"""The files beside a Hugging Face model's weights: its shard index, configs and tokenizer."""
 
 import json
 from pathlib import Path
@@ -69,6 +69,12 @@ def parse_object(data: bytes, name: Path | str) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise UserError(f"{name} does not hold a JSON object. Repair it or move it away.")
     return parsed
+
+
+def read_weight_map(index: Path) -> dict[str, Any]:
+    """Read which shard file holds each tensor from a `*.index.json`. Empty if the index has no such map."""
+    weight_map = parse_object(read_small_file(index), index).get("weight_map")
+    return weight_map if isinstance(weight_map, dict) else {}
 
 
 def json_bytes(content: dict[str, Any]) -> bytes:

@@ -16,7 +16,7 @@ from dstrainer.checkpoint.formats.flat_source import (
     memory_identity,
     stored_whole,
 )
-from dstrainer.checkpoint.formats.hf_files import ADAPTER_CONFIG, parse_object, read_small_file
+from dstrainer.checkpoint.formats.hf_files import ADAPTER_CONFIG, parse_object, read_small_file, read_weight_map
 from dstrainer.checkpoint.formats.peft_names import in_memory_name
 from dstrainer.checkpoint.formats.safe_pickle import load_pickle, verify_pickle
 from dstrainer.checkpoint.formats.safetensors_header import Entry, read_header
@@ -101,8 +101,8 @@ def _weights_in(folder: Path) -> Path | None:
 
 
 def _read_shards(index: Path) -> tuple[_Content, list[Path]]:
-    places = parse_object(read_small_file(index), index).get("weight_map")
-    if not places or not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+    places = read_weight_map(index)
+    if not places or not all(isinstance(name, str) for name in places.values()):
         raise DamagedCheckpointError(f"{index} has no weight_map from tensors to files. Restore it from a copy.")
     shards = {name: _shard_path(index, name) for name in dict.fromkeys(places.values())}
     stored: dict[str, Stored] = {}
