@@ -49,8 +49,8 @@ def run_words(parser: ArgumentParser, words: list[str]) -> int:
         raise UserError(f"{out} {'exists' if out.exists() else 'does not end in .mp4'}. Give the name of a new .mp4.")
 
     from dstrainer.data.video.encode import as_mp4
+    from dstrainer.tasks.video.options import Request
     from dstrainer.tasks.video.sample_from_export import described_task, generate_from
-    from dstrainer.tasks.video.task import Request
     from dstrainer.utils.atomic_files import write_atomically
 
     options = parser.instantiate(

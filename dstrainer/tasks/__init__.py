@@ -19,7 +19,7 @@ VIDEO_TASKS = {
     "Motion": "motion.task",
 }
 
-# Programs import these classes from their own modules too, so they stay there.
+# Each option class, with its module.
 VIDEO_OPTIONS = {
     "Augmentation": "dstrainer.tasks.motion.options",
     "Causal": "dstrainer.tasks.distill.options",
@@ -28,7 +28,7 @@ VIDEO_OPTIONS = {
     "FrameDistance": "dstrainer.tasks.motion.options",
     "LipSync": "dstrainer.tasks.distill.options",
     "Noise": "dstrainer.tasks.upsampler.task",
-    "Sampling": "dstrainer.tasks.video.task",
+    "Sampling": "dstrainer.tasks.video.options",
     "TaskWeights": "dstrainer.tasks.unified.task",
     "TransformerSize": "dstrainer.tasks.motion.options",
 }

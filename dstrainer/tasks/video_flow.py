@@ -19,7 +19,8 @@ from dstrainer.models.pretrained_files import PIPELINE_INDEX
 from dstrainer.models.sharded_loading import load_diffusers
 from dstrainer.models.wan.encoders import Frozen, ImageEncoder
 from dstrainer.tasks.video import flow_matching
-from dstrainer.tasks.video.task import Batch, Networks, Request
+from dstrainer.tasks.video.options import Request
+from dstrainer.tasks.video.task import Batch, Networks
 from dstrainer.tasks.video.text_conditioned_base import WanTask
 
 _SAMPLING_STEPS = 30

@@ -21,7 +21,8 @@ from dstrainer.tasks.distill import speech
 from dstrainer.tasks.distill.options import LipSync
 from dstrainer.tasks.distill.prompt_dataset import Prompts
 from dstrainer.tasks.distill.rollout import Conditions
-from dstrainer.tasks.video.task import Batch, Request
+from dstrainer.tasks.video.options import Request
+from dstrainer.tasks.video.task import Batch
 from dstrainer.tasks.video.text_conditioned_base import WanTask
 
 

@@ -22,8 +22,9 @@ from dstrainer.tasks.motion.dataset import MotionSamples, frames_at, open_videos
 from dstrainer.tasks.motion.frame_sampling import stride_for
 from dstrainer.tasks.motion.options import MILD, STRONG, Augmentation, FrameDistance, TransformerSize
 from dstrainer.tasks.video import flow_matching
+from dstrainer.tasks.video.options import Request
 from dstrainer.tasks.video.size_checks import check_sizes
-from dstrainer.tasks.video.task import Batch, Networks, Request, VideoTask
+from dstrainer.tasks.video.task import Batch, Networks, VideoTask
 from dstrainer.utils.seeding import derive_seed, seed_host_and_device
 
 _SAMPLING_STEPS = 50

@@ -19,7 +19,8 @@ from dstrainer.models.sharded_loading import load_diffusers
 from dstrainer.models.wan.modalities import MODALITIES, PROMPTS
 from dstrainer.tasks.unified.precomputed_latents import GivenLatents
 from dstrainer.tasks.video import flow_matching
-from dstrainer.tasks.video.task import Batch, Networks, Request
+from dstrainer.tasks.video.options import Request
+from dstrainer.tasks.video.task import Batch, Networks
 from dstrainer.tasks.video.text_conditioned_base import WanTask
 
 _STREAMS = ("rgb", "auxiliary")

@@ -21,7 +21,8 @@ from dstrainer.errors import require
 from dstrainer.tasks.upsampler.degradation import DEGRADATIONS, degrade, downscale
 from dstrainer.tasks.video import flow_matching
 from dstrainer.tasks.video.latent_base import LatentTask
-from dstrainer.tasks.video.task import Batch, Networks, Request
+from dstrainer.tasks.video.options import Request
+from dstrainer.tasks.video.task import Batch, Networks
 
 _GROUPS = 32
 

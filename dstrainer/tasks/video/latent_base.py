@@ -24,8 +24,9 @@ from dstrainer.errors import UserError, require
 from dstrainer.models.pretrained_files import Component
 from dstrainer.models.wan.encoders import Frozen, Vae
 from dstrainer.tasks.video.cached_encoding import Encoding, Pending
+from dstrainer.tasks.video.options import Request
 from dstrainer.tasks.video.size_checks import check_sizes
-from dstrainer.tasks.video.task import Batch, Request, VideoTask
+from dstrainer.tasks.video.task import Batch, VideoTask
 
 
 @dataclass(kw_only=True)

@@ -12,7 +12,8 @@ from dstrainer.checkpoint.formats.plain_weights import open_weights
 from dstrainer.errors import UserError
 from dstrainer.models.sharded_loading import plain_context
 from dstrainer.tasks import VIDEO_TASKS
-from dstrainer.tasks.video.task import Request, VideoTask
+from dstrainer.tasks.video.options import Request
+from dstrainer.tasks.video.task import VideoTask
 from dstrainer.tensors.keys import split_key
 from dstrainer.utils.devices import computes_in_bf16, to_device
 from dstrainer.utils.text import abridged
