@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch.nn.functional import pad
 
-_BLOCK = 256
+from dstrainer.optim.quantize import BLOCK
 
 
 @cache
@@ -19,7 +19,7 @@ def levels(moment: str, device: torch.device) -> torch.Tensor:
 def quantize(exp_avg: torch.Tensor, exp_avg_sq: torch.Tensor) -> dict[str, torch.Tensor]:
     tensors = {}
     for moment, values in (("exp_avg", exp_avg), ("exp_avg_sq", exp_avg_sq)):
-        blocks = pad(values, (0, -values.numel() % _BLOCK)).view(-1, _BLOCK)
+        blocks = pad(values, (0, -values.numel() % BLOCK)).view(-1, BLOCK)
         scales = blocks.abs().amax(dim=1)
         scaled = (blocks / scales.where(scales > 0, 1.0)[:, None]).flatten()[: values.numel()]
         table = levels(moment, values.device)
@@ -35,7 +35,7 @@ def quantize(exp_avg: torch.Tensor, exp_avg_sq: torch.Tensor) -> dict[str, torch
 def dequantize(tensors: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
     def decode(moment: str) -> torch.Tensor:
         codes = tensors[f"{moment}_codes"]
-        scales = tensors[f"{moment}_scales"].repeat_interleave(_BLOCK)[: codes.numel()]
+        scales = tensors[f"{moment}_scales"].repeat_interleave(BLOCK)[: codes.numel()]
         return levels(moment, codes.device)[codes.int()] * scales
 
     return decode("exp_avg"), decode("exp_avg_sq")
