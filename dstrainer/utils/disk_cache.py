@@ -17,12 +17,12 @@ def cache_root(chosen: Path | str | None = None) -> Path:
     return root.expanduser().absolute()
 
 
-def place_for(kind: str, *depends_on: object) -> Path:
+def cache_path(kind: str, *depends_on: object) -> Path:
     return cache_root() / kind / xxhash.xxh3_128_hexdigest(ascii(depends_on).encode())
 
 
 @contextmanager
-def one_at_a_time(place: Path) -> Iterator[None]:
+def cache_lock(place: Path) -> Iterator[None]:
     with ExitStack() as stack:
         with suppress(OSError):
             place.parent.mkdir(parents=True, exist_ok=True)

@@ -50,11 +50,11 @@ def test_frames_by_stride_by_rate_and_evenly(tmp_path, options, expected):
 )
 def test_any_frames_equal_those_of_a_full_decode(tmp_path, name, codec):
     media, draws = decode.Media(str(write_video(tmp_path / name, numbered(100), 25, codec=codec))), random.Random(0)
-    facts = decode.probe(media)
-    assert (facts.frames, facts.fps) == (100, pytest.approx(25))
+    info = decode.probe(media)
+    assert (info.frames, info.fps) == (100, pytest.approx(25))
     for wanted in [[number] for number in range(100)] + [draws.sample(range(100), 5) for _ in range(10)]:
         assert (
-            numbers_of(torch.from_numpy(decode.read_frames(media, facts, wanted, (32, 32))).permute(3, 0, 1, 2))
+            numbers_of(torch.from_numpy(decode.read_frames(media, info, wanted, (32, 32))).permute(3, 0, 1, 2))
             == wanted
         )
 
@@ -158,11 +158,11 @@ def test_paired_videos_share_frames_and_crop(tmp_path):
 @pytest.mark.parametrize("name", ["cockatoo.mp4", "realshort.mp4"])
 def test_real_clips_and_their_sound(name):
     media = decode.Media(str(REAL_CLIPS / name))
-    facts = decode.probe(media)
+    info = decode.probe(media)
     with av.open(media.name) as container:
         *_, last = frames = list(container.decode(video=0))
-    picture = decode.read_frames(media, facts, [len(frames) - 1], (facts.height, facts.width))[0]
-    assert facts.frames == len(frames) and np.abs(picture / 1 - last.to_ndarray(format="rgb24")).mean() < 1
+    picture = decode.read_frames(media, info, [len(frames) - 1], (info.height, info.width))[0]
+    assert info.frames == len(frames) and np.abs(picture / 1 - last.to_ndarray(format="rgb24")).mean() < 1
     assert decode.read_sound(media, 0.2, 0.5, 16_000).shape == (8000,)
 
 

@@ -16,7 +16,7 @@ import launching
 from cases import RunLog, train_here, words
 from dstrainer import UserError
 from dstrainer.utils import folder_lock
-from dstrainer.utils.disk_cache import one_at_a_time
+from dstrainer.utils.disk_cache import cache_lock
 from hosts import wait_until
 from probes import probe
 from toy_task import TOY
@@ -124,5 +124,5 @@ def test_a_job_whose_folder_has_been_taken_ends(tmp_path):
 
 def test_a_caches_lock_lapses_too(tmp_path):
     leave_dead_hosts_lease(tmp_path / "entry.lease")
-    with one_at_a_time(tmp_path / "entry"):
+    with cache_lock(tmp_path / "entry"):
         assert "another-host" not in (tmp_path / "entry.lease").read_text()

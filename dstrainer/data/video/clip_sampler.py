@@ -30,39 +30,37 @@ class ClipSampler:
     options: Clips
 
     def shape_for(self, known: ProbedFile, resolution: float = 1.0) -> Shape:
-        facts, wanted = known.facts, self.shape[0]
+        info, wanted = known.info, self.shape[0]
         available = (
-            facts.frames
-            if self.options.frames == "even" or facts.frames == 1
-            else int((facts.frames - 0.5) / self._step(facts)) + 1
+            info.frames
+            if self.options.frames == "even" or info.frames == 1
+            else int((info.frames - 0.5) / self._step(info)) + 1
         )
         if available < wanted and not self.options.length_buckets:
             raise UnreadableSample(f"{known.path} is too short: it gives {available} of the {wanted} frames.")
         frames = (min(available, wanted) - 1) // self.frame_multiple * self.frame_multiple + 1
-        height, width = min(
-            self._sides, key=lambda each: abs(math.log(each[0] * facts.width / (each[1] * facts.height)))
-        )
+        height, width = min(self._sides, key=lambda each: abs(math.log(each[0] * info.width / (each[1] * info.height))))
         return frames, self._rounded(height * resolution), self._rounded(width * resolution)
 
     def cut(self, row: Row, files: Mapping[str, ProbedFile], shape: Shape, variant: int) -> "Clip":
-        facts, (frames, height, width) = files["video"].facts, shape
+        info, (frames, height, width) = files["video"].info, shape
         draws = random.Random(f"{files['video'].digest} {variant}")
-        last = min(known.facts.frames for known in files.values()) - 1
-        step = last / max(1, frames - 1) if self.options.frames == "even" else self._step(facts)
+        last = min(known.info.frames for known in files.values()) - 1
+        step = last / max(1, frames - 1) if self.options.frames == "even" else self._step(info)
         start = draws.randint(0, max(0, int(last - step * (frames - 1)))) if self.options.random_start else 0
         positions = [min(last, start + step * number) for number in range(frames)]
-        zoom = max(height / facts.height, width / facts.width)
-        scaled = max(height, round(facts.height * zoom)), max(width, round(facts.width * zoom))
+        zoom = max(height / info.height, width / info.width)
+        scaled = max(height, round(info.height * zoom)), max(width, round(info.width * zoom))
         top, left = (
             draws.randint(0, room) if self.options.random_crop else room // 2
             for room in (scaled[0] - height, scaled[1] - width)
         )
         return Clip(row, files, positions, scaled, (top, left, height, width), draws.getrandbits(62))
 
-    def _step(self, facts: VideoInfo) -> float:
+    def _step(self, info: VideoInfo) -> float:
         if self.options.frames == "stride":
             return self.options.stride
-        step = facts.fps / self.options.fps
+        step = info.fps / self.options.fps
         # 23.976 frames a second count as 24.
         return round(step) if math.isclose(step, round(step), rel_tol=0.005) else step
 
@@ -106,14 +104,14 @@ class Clip:
 
     def _by_number(self, column: str) -> bool:
         """At a variable rate, paired videos agree in their frames' numbers and not in their times."""
-        return len(self.files) > 1 and not self.files[column].facts.is_steady
+        return len(self.files) > 1 and not self.files[column].info.is_steady
 
     def pixels(self, column: str = "video") -> torch.Tensor:
         """Bytes (3, T, H, W)."""
         if column not in self._decoded:
             known, (top, left, height, width) = self.files[column], self.box
             frames = read_frames(
-                Media(known.path), known.facts, self.positions, self.scaled, by_number=self._by_number(column)
+                Media(known.path), known.info, self.positions, self.scaled, by_number=self._by_number(column)
             )
             cropped = torch.from_numpy(frames)[:, top : top + height, left : left + width]
             self._decoded[column] = cropped.permute(3, 0, 1, 2).contiguous()

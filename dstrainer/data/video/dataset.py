@@ -11,7 +11,7 @@ import xxhash
 
 from dstrainer.data.video.clip_sampler import Clip, ClipSampler, Shape
 from dstrainer.data.video.manifest import Row
-from dstrainer.data.video.probe_cache import ProbedFile, look_up
+from dstrainer.data.video.probe_cache import ProbedFile, probe_files
 from dstrainer.errors import UnreadableSample, UserError
 
 # Programs that derive one video from another, such as optical flow, drop a frame or two.
@@ -87,14 +87,14 @@ class ClipSet:
         self, part: Part, resolutions: Sequence[float]
     ) -> Iterator[tuple[Row, dict[str, ProbedFile], Shape]]:
         paths = (row.files[column] for row in part.rows for column in part.columns if column in row.files)
-        catalog, shapes = look_up(part.path, paths), {}
+        catalog, shapes = probe_files(part.path, paths), {}
         for row in part.rows:
             try:
                 files = {column: _known(part, row, column, catalog) for column in part.columns}
                 video = _paired(files)
-                if video.facts not in shapes:
-                    shapes[video.facts] = dict.fromkeys(self._cutter.shape_for(video, each) for each in resolutions)
-                yield from ((row, files, shape) for shape in shapes[video.facts])
+                if video.info not in shapes:
+                    shapes[video.info] = dict.fromkeys(self._cutter.shape_for(video, each) for each in resolutions)
+                yield from ((row, files, shape) for shape in shapes[video.info])
             except UnreadableSample as error:
                 self.left_out.append(str(error))
 
@@ -111,8 +111,8 @@ def _paired(files: Mapping[str, ProbedFile]) -> ProbedFile:
     """The clip, if the videos that go with it have its frames."""
     video = files["video"]
     for other in files.values():
-        if abs(other.facts.frames - video.facts.frames) > _FRAMES_APART:
+        if abs(other.info.frames - video.info.frames) > _FRAMES_APART:
             raise UnreadableSample(
-                f"{other.path} has {other.facts.frames} frames, and {video.path}, its pair, {video.facts.frames}."
+                f"{other.path} has {other.info.frames} frames, and {video.path}, its pair, {video.info.frames}."
             )
     return video

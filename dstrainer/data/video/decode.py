@@ -76,7 +76,7 @@ def _count_frames(media: Media) -> tuple[list[int], float]:
 
 
 def read_frames(
-    media: Media, facts: VideoInfo, positions: Sequence[float], size: tuple[int, int], *, by_number: bool = False
+    media: Media, info: VideoInfo, positions: Sequence[float], size: tuple[int, int], *, by_number: bool = False
 ) -> np.ndarray:
     """RGB bytes (T, *size, 3) for positions that are times, in frames of the average length, or else frame numbers."""
     if media.is_image:
@@ -84,7 +84,7 @@ def read_frames(
     pictures: dict[float, np.ndarray] = {}
     with _video(media) as (container, stream):
         # AVI stores no times of showing, and FFmpeg's guesses are out of order where there are B-frames.
-        player = _Player(container, stream, facts.fps, counting=by_number or container.format.name == "avi")
+        player = _Player(container, stream, info.fps, counting=by_number or container.format.name == "avi")
         for position in sorted(set(positions)):
             frame = player.frame_at(position)
             height, width = size[::-1] if player.turns % 2 else size

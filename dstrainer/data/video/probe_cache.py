@@ -14,11 +14,11 @@ from tqdm import tqdm
 from dstrainer.data.video.decode import Media, VideoInfo, probe
 from dstrainer.data.video.manifest import VIDEO_SUFFIXES
 from dstrainer.errors import UnreadableSample
-from dstrainer.utils.disk_cache import cache_get, cache_put, one_at_a_time, place_for
+from dstrainer.utils.disk_cache import cache_get, cache_lock, cache_path, cache_put
 
 logger = logging.getLogger(__name__)
 
-# Raise this whenever the same file would give other facts.
+# Raise this whenever the same file would give other info.
 _VERSION = 1
 _PLACES, _BYTES_A_PLACE = 16, 1 << 16
 _THREADS = 8
@@ -27,7 +27,7 @@ _THREADS = 8
 @dataclass(frozen=True, slots=True)
 class ProbedFile:
     path: str
-    facts: VideoInfo
+    info: VideoInfo
     digest: str
 
 
@@ -45,13 +45,13 @@ def content_digest(path: str) -> str:
     return digest.hexdigest()
 
 
-def examine(path: str) -> ProbedFile:
+def probe_file(path: str) -> ProbedFile:
     return ProbedFile(path, probe(Media(path)), content_digest(path))
 
 
-def look_up(data_set: Path, paths: Iterable[str]) -> dict[str, ProbedFile | UnreadableSample]:
-    stored = place_for("clips", _VERSION, str(data_set))
-    with one_at_a_time(stored):
+def probe_files(data_set: Path, paths: Iterable[str]) -> dict[str, ProbedFile | UnreadableSample]:
+    stored = cache_path("clips", _VERSION, str(data_set))
+    with cache_lock(stored):
         stamps, memory = {path: _stamp(path) for path in paths}, json.loads(cache_get(stored) or b"{}")
         new = [path for path, stamp in stamps.items() if path not in memory or memory[path][0] != stamp]
         if len(new) > 1000:
@@ -61,7 +61,7 @@ def look_up(data_set: Path, paths: Iterable[str]) -> dict[str, ProbedFile | Unre
             found = dict(zip(new, outcomes, strict=True))
         # A failure is not remembered, since it may pass.
         fresh = {
-            p: [stamps[p], each.digest, *astuple(each.facts)]
+            p: [stamps[p], each.digest, *astuple(each.info)]
             for p, each in found.items()
             if isinstance(each, ProbedFile)
         }
@@ -72,7 +72,7 @@ def look_up(data_set: Path, paths: Iterable[str]) -> dict[str, ProbedFile | Unre
 
 def _examine_or_fail(path: str) -> ProbedFile | UnreadableSample:
     try:
-        return examine(path)
+        return probe_file(path)
     except UnreadableSample as error:
         return error
 

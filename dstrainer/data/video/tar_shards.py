@@ -15,7 +15,7 @@ import xxhash
 from dstrainer.data.video.decode import Media
 from dstrainer.data.video.manifest import VIDEO_SUFFIXES
 from dstrainer.errors import UnreadableSample, UserError
-from dstrainer.utils.disk_cache import cache_get, cache_put, one_at_a_time, place_for
+from dstrainer.utils.disk_cache import cache_get, cache_lock, cache_path, cache_put
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def _index(path: Path, option: str) -> np.ndarray:
     try:
         status = path.stat()
         stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        with one_at_a_time(stored := place_for("shards", _INDEX_VERSION, str(path.resolve()), stamp)):
+        with cache_lock(stored := cache_path("shards", _INDEX_VERSION, str(path.resolve()), stamp)):
             if (content := cache_get(stored)) is None:
                 with path.open("rb") as file:
                     cache_put(stored, content := np.array(_scan(file, f"{option}: {path}"), dtype="<i8").tobytes())

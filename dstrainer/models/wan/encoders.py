@@ -16,7 +16,7 @@ from dstrainer.data.video.encode import to_float
 from dstrainer.models.pretrained_files import Component
 from dstrainer.models.sharded_loading import load_diffusers, load_transformers, plain_context
 from dstrainer.utils.devices import computes_in_bf16
-from dstrainer.utils.disk_cache import one_at_a_time, place_for
+from dstrainer.utils.disk_cache import cache_lock, cache_path
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Frozen(ABC):
         if self._module is None:
             logger.info("Loading %s.", self.component)
             # The moment of loading depends on the cache, and must not change what dropout draws.
-            with torch.random.fork_rng([]), one_at_a_time(place_for("loading", socket.gethostname())):
+            with torch.random.fork_rng([]), cache_lock(cache_path("loading", socket.gethostname())):
                 self._module = self.load(device).requires_grad_(False).eval().to(device)
         self._users += 1
         try:

@@ -40,7 +40,7 @@ class SpeechEncoder(FrozenTransformer):
 def sound_span(cut: Clip) -> tuple[float, float]:
     """The start and the length, in seconds."""
     first, last, frames = cut.positions[0], cut.positions[-1], len(cut.positions)
-    fps = cut.files["video"].facts.fps
+    fps = cut.files["video"].info.fps
     return first / fps, (last - first) * frames / max(1, frames - 1) / fps
 
 
@@ -51,7 +51,7 @@ def sound_of(cut: Clip) -> Tensor:
 def reference_of(cut: Clip) -> Clip:
     """The frames outside the cut, or else its first. Any others of its own would give the mouth away."""
     first, last = int(cut.positions[0]), round(cut.positions[-1])
-    outside = [*range(last + 1, cut.files["video"].facts.frames), *range(first)] or [first]
+    outside = [*range(last + 1, cut.files["video"].info.frames), *range(first)] or [first]
     return replace(cut, positions=list(islice(cycle(outside), len(cut.positions))))
 
 

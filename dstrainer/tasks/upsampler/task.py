@@ -16,7 +16,7 @@ from dstrainer.data.video.dataset import ClipSet, Part
 from dstrainer.data.video.encode import to_bytes, to_float
 from dstrainer.data.video.manifest import Row, read_rows
 from dstrainer.data.video.options import Clips, DataSet
-from dstrainer.data.video.probe_cache import examine
+from dstrainer.data.video.probe_cache import probe_file
 from dstrainer.errors import require
 from dstrainer.tasks.upsampler.degradation import DEGRADATIONS, degrade, downscale
 from dstrainer.tasks.video import flow_matching
@@ -171,8 +171,8 @@ class LatentUpsampler(LatentTask):
     def requested(self, request: Request) -> dict[str, Any]:
         """The video is the small one, at its own size and rate."""
         request.check(type(self).__name__, needs=["video"])
-        known, vae = examine(str(Path(str(request.video)).expanduser().absolute())), self.autoencoder
-        shape = self.num_frames, known.facts.height, known.facts.width
+        known, vae = probe_file(str(Path(str(request.video)).expanduser().absolute())), self.autoencoder
+        shape = self.num_frames, known.info.height, known.info.width
         cutter = ClipSampler(shape, round(self.side_multiple / self.scale), vae.temporal_stride, Clips())
         cut = cutter.cut(Row(known.path, "", {}), {"video": known}, cutter.shape_for(known), 0)
         return {"seed": request.seed, "small": self.latents_of(cut)}

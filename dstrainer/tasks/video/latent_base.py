@@ -19,7 +19,7 @@ from dstrainer.data.video.dataset import ClipSet, Part
 from dstrainer.data.video.latent_cache import LatentCache
 from dstrainer.data.video.manifest import Row, read_rows
 from dstrainer.data.video.options import Clips, DataSet
-from dstrainer.data.video.probe_cache import examine
+from dstrainer.data.video.probe_cache import probe_file
 from dstrainer.errors import UserError, require
 from dstrainer.models.pretrained_files import Component
 from dstrainer.models.wan.encoders import Frozen, Vae
@@ -159,7 +159,7 @@ class LatentTask(VideoTask):
     def requested_sample(self, request: Request, files: Mapping[str, str], *, whole: bool) -> dict[str, Any]:
         """With `whole` it has num_frames frames, and the last one of the input stays."""
         paths = {column: str(Path(name).expanduser().absolute()) for column, name in files.items()}
-        known = {column: examine(path) for column, path in paths.items() if column != "audio"}
+        known = {column: probe_file(path) for column, path in paths.items() if column != "audio"}
         cutter = replace(
             self.cutter, options=replace(self.clips, length_buckets=True, random_start=False, random_crop=False)
         )
