@@ -24,7 +24,7 @@ def require(holds: object, option: str, value: object, requirement: str) -> None
         raise UserError(f"--{option} is {value!r}; it must be {requirement}.")
 
 
-def unreadable(path: Path, error: OSError) -> UserError:
+def unreadable(path: Path | str, error: OSError) -> UserError:
     """Only a file that is gone counts as damage: a passing fault must not roll a run back."""
     if isinstance(error, FileNotFoundError):
         return DamagedCheckpointError(f"{path} is missing. Restore it from a copy, or use another checkpoint.")

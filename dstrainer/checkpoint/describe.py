@@ -21,7 +21,7 @@ def describe(source: Source) -> dict[str, Any]:
         "samples_seen": source.run_state.get("samples_seen"),
         "global_batch_size": source.run_state.get("global_batch_size"),
         "ema": source.has_ema,
-        "files": len(source.files()),
+        "files": source.file_count(),
         "bytes": source.stored_bytes(),
         UNSAVED: source.run_state.get(UNSAVED),
         "networks": {network: _describe_network(source, network) for network in source.networks},

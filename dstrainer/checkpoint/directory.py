@@ -1,8 +1,9 @@
-"""The folder that holds a run's checkpoints: their names, and their coming and going."""
+"""The folder that holds a run's checkpoints: naming, committing and removing them."""
 
 import logging
 import re
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -18,47 +19,68 @@ _COMMITTED = re.compile(r"step-(\d{8,})")
 _OWN_ENTRY = re.compile(r"index\.json|assets|[a-z]+-\d{5,}\.safetensors|\..*")
 
 
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
 def step_of(name: str) -> int | None:
-    return int(match[1]) if (match := _COMMITTED.fullmatch(name)) else None
+    """The step in a committed checkpoint's name, or None for any other name."""
+    match = _COMMITTED.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def steps_among(names: Iterable[str]) -> list[int]:
+    """The steps of the committed checkpoints among a folder's entries, newest first."""
+    steps = [step_of(name) for name in names]
+    return sorted((step for step in steps if step is not None), reverse=True)
 
 
 @dataclass(frozen=True)
 class CheckpointDir:
-    """A checkpoint gets its name by a rename once it is whole, and loses it by a rename before it is deleted."""
+    """A local folder of checkpoints.
+
+    A checkpoint gets its name by a rename once it is whole, and loses it by a rename before it is deleted.
+    """
 
     path: Path
 
     def checkpoint(self, step: int) -> Path:
-        return self.path / f"step-{step:08d}"
+        return self.path / checkpoint_name(step)
 
     def partial(self, step: int) -> Path:
-        return self.path / f".step-{step:08d}.partial"
+        """The hidden name that a checkpoint has while it is written or deleted."""
+        return self.path / f".{checkpoint_name(step)}.partial"
 
     def steps(self) -> list[int]:
-        """Newest first."""
-        steps = (step_of(entry.name) for entry in self.path.glob("step-*"))
-        return sorted((step for step in steps if step is not None), reverse=True)
+        """The committed steps, newest first."""
+        return steps_among(entry.name for entry in self.path.glob("step-*"))
 
     def commit(self, step: int) -> None:
+        """Give a fully written checkpoint its name, durably."""
         flush(self.partial(step))
         self.partial(step).rename(self.checkpoint(step))
         flush(self.path)
         flush(self.path.parent)
 
     def prune(self, retention: Retention) -> None:
+        """Delete the checkpoints that `retention` does not keep, except those with a user's files in them."""
         for step in retention.surplus(self.steps()):
             folder = self.checkpoint(step)
-            if foreign := [entry.name for entry in folder.iterdir() if not _OWN_ENTRY.fullmatch(entry.name)]:
+            foreign = [entry.name for entry in folder.iterdir() if not _OWN_ENTRY.fullmatch(entry.name)]
+            if foreign:
                 logger.warning("%s is not removed, since it holds %s, which no save has written.", folder, foreign[0])
             else:
-                shutil.rmtree(folder.rename(self.partial(step)))
+                doomed = folder.rename(self.partial(step))
+                shutil.rmtree(doomed)
 
     def remove_partial(self) -> None:
+        """Delete what interrupted saves and deletions have left."""
         for leftover in self.path.glob(".step-*.partial"):
             shutil.rmtree(leftover, ignore_errors=True)
 
     def set_aside(self, step: int, reason: str) -> Path:
-        """Take a checkpoint out of the run's history without deleting it."""
+        """Take a checkpoint out of the run's history without deleting it. Return its new path."""
         checkpoint = self.checkpoint(step)
         names = (self.path / f"{reason}-{number}-{checkpoint.name}" for number in count(1))
-        return checkpoint.rename(next(name for name in names if not name.exists()))
+        unused = next(name for name in names if not name.exists())
+        return checkpoint.rename(unused)

@@ -1,6 +1,7 @@
-"""From a path that a user gives to the source that it means."""
+"""Open whatever checkpoint or weights a user's path or URL names."""
 
 import logging
+import posixpath
 from pathlib import Path
 
 from dstrainer.checkpoint.directory import FOLDER_NAME, CheckpointDir, step_of
@@ -8,21 +9,22 @@ from dstrainer.checkpoint.formats.deepspeed.find import open_deepspeed
 from dstrainer.checkpoint.formats.native.index import INDEX_NAME, shard_name
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
 from dstrainer.checkpoint.formats.plain_weights import open_weights
+from dstrainer.checkpoint.location import Location
 from dstrainer.checkpoint.source import Source
-from dstrainer.checkpoint.storage.mirror import Mirror, is_url
+from dstrainer.checkpoint.storage.mirror import Mirror
 from dstrainer.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 
-def open_source(path: Path) -> Source:
-    """A checkpoint, ours or DeepSpeed's; the newest one in a folder of them or in a run's folder; or plain weights."""
-    if is_url(path):
+def open_source(path: Location) -> Source:
+    """Open a checkpoint (dstrainer's or DeepSpeed's), the newest one in a folder or a mirror, or plain weights."""
+    if isinstance(path, str):
         return _open_mirrored(path)
     path = path.expanduser()
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a checkpoint, a folder of them or a run's folder.")
-    source = _open_ours(path) or open_deepspeed(path) or open_weights(path)
+    source = _open_native(path) or open_deepspeed(path) or open_weights(path)
     if source is None:
         raise UserError(
             f"{path} holds no checkpoint and no weights. Give a checkpoint (such as checkpoints/step-00000100 or "
@@ -31,9 +33,10 @@ def open_source(path: Path) -> Source:
     return source
 
 
-def _open_mirrored(url: Path) -> Checkpoint:
-    named = step_of(url.name)
-    mirror = Mirror(url if named is None else url.parent)
+def _open_mirrored(url: str) -> Checkpoint:
+    parent, name = posixpath.split(url)
+    named = step_of(name)
+    mirror = Mirror(url if named is None else parent)
     try:
         steps = [step for step in mirror.steps() if named in (None, step)]
     except OSError as error:
@@ -47,8 +50,10 @@ def _open_mirrored(url: Path) -> Checkpoint:
     return checkpoint
 
 
-def _open_ours(path: Path) -> Checkpoint | None:
-    folder = path if _is_ours(path) else _newest(CheckpointDir(path)) or _newest(CheckpointDir(path / FOLDER_NAME))
+def _open_native(path: Path) -> Checkpoint | None:
+    folder: Path | None = path
+    if not _is_native(path):
+        folder = _newest_in(path) or _newest_in(path / FOLDER_NAME)
     if folder is None:
         return None
     checkpoint = Checkpoint.open(folder)
@@ -56,15 +61,17 @@ def _open_ours(path: Path) -> Checkpoint | None:
     return checkpoint
 
 
-def _is_ours(folder: Path) -> bool:
+def _is_native(folder: Path) -> bool:
     return (folder / INDEX_NAME).is_file() or (folder / shard_name("master", 0)).is_file()
 
 
-def _newest(checkpoint_dir: CheckpointDir) -> Path | None:
+def _newest_in(path: Path) -> Path | None:
+    """The newest checkpoint with an index, or else the newest without one, whose damage the caller then reports."""
+    checkpoint_dir = CheckpointDir(path)
     folders = [checkpoint_dir.checkpoint(step) for step in checkpoint_dir.steps()]
     for number, folder in enumerate(folders):
         if (folder / INDEX_NAME).is_file():
             for incomplete in folders[:number]:
                 logger.warning("Passing over %s, which has no %s.", incomplete, INDEX_NAME)
             return folder
-    return next(filter(_is_ours, folders), None)
+    return next(filter(_is_native, folders), None)

@@ -1,22 +1,26 @@
-"""A checkpoint's file, wherever it lies, read by ranges."""
+"""Read byte ranges of a checkpoint's file, wherever it is stored."""
 
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
+from dstrainer.checkpoint.location import Location
 from dstrainer.errors import DamagedCheckpointError, unreadable
 
 
-def damaged(path: Path, cause: str) -> DamagedCheckpointError:
+def damaged(path: Location, cause: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(f"{path} is damaged: {cause}. Restore it from a copy, or use another checkpoint.")
 
 
 @dataclass
 class StoredFile(ABC):
-    """`path` names it in messages. What is missing or cut raises DamagedCheckpointError, and other faults UserError."""
+    """A file that is read by byte ranges. `path` names it in messages.
 
-    path: Path
+    A missing or truncated file raises DamagedCheckpointError, and any other fault UserError.
+    """
+
+    path: Location
 
     def size(self) -> int:
         try:
@@ -25,11 +29,14 @@ class StoredFile(ABC):
             raise unreadable(self.path, error) from None
 
     def read_into(self, buffer: memoryview, position: int) -> None:
+        """Fill the whole buffer with the bytes from `position` on."""
         try:
             while len(buffer):
-                if not (count := self._read_some(buffer, position)):
+                count = self._read_some(buffer, position)
+                if not count:
                     raise damaged(self.path, "it is cut short")
-                buffer, position = buffer[count:], position + count
+                buffer = buffer[count:]
+                position += count
         except OSError as error:
             raise unreadable(self.path, error) from None
 
@@ -43,11 +50,13 @@ class StoredFile(ABC):
 
     @abstractmethod
     def _read_some(self, buffer: memoryview, position: int) -> int:
-        """How many bytes it has put at the start of the buffer; 0 at the end of the file."""
+        """Read into the start of the buffer. Return the number of bytes, which is 0 at the end of the file."""
 
 
 class LocalFile(StoredFile):
-    """Holds no descriptor between reads, since a checkpoint can have thousands of files."""
+    """A file on this rank's disk. It is opened for each read, since a checkpoint can have thousands of files."""
+
+    path: Path
 
     def _size(self) -> int:
         return self.path.stat().st_size

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dstrainer.checkpoint.location import Location
 from dstrainer.optim.moments import Moments
 from dstrainer.tensors.info import TensorInfo
 from dstrainer.tensors.keys import split_key
@@ -19,7 +20,7 @@ class Source(ABC):
     A file that is missing, cut or inconsistent raises DamagedCheckpointError, which names it.
     """
 
-    path: Path
+    path: Location
     format: str
     tensors: dict[str, TensorInfo]
     step: int = 0
@@ -57,7 +58,10 @@ class Source(ABC):
 
     @abstractmethod
     def files(self) -> list[Path]:
-        """Every file that this source consists of."""
+        """The source's files in the local file system. A source at a URL has none."""
+
+    def file_count(self) -> int:
+        return len(self.files())
 
     def stored_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.files())

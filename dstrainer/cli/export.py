@@ -37,13 +37,13 @@ def run(arguments: Namespace) -> int:
         raise UserError("--stage applies to --format deepspeed-universal only. Add that, or leave --stage out.")
 
     from dstrainer.checkpoint.locate import open_source
-    from dstrainer.checkpoint.storage.mirror import as_place
+    from dstrainer.checkpoint.location import parse_location
     from dstrainer.export.to_deepspeed_universal import export_universal
     from dstrainer.export.to_safetensors import export_safetensors
 
     # Collecting torch's objects at exit would be a tenth of a small export's time.
     atexit.register(gc.freeze)
-    source = open_source(as_place(arguments.checkpoint))
+    source = open_source(parse_location(arguments.checkpoint))
     if arguments.format == "safetensors":
         export_safetensors(source, Path(arguments.out), options)
     else:

@@ -14,9 +14,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from dstrainer.checkpoint.describe import as_text, describe
     from dstrainer.checkpoint.locate import open_source
-    from dstrainer.checkpoint.storage.mirror import as_place
+    from dstrainer.checkpoint.location import parse_location
 
-    source = open_source(as_place(arguments.checkpoint))
+    source = open_source(parse_location(arguments.checkpoint))
     if arguments.verify:
         source.verify()
     description = describe(source) | {"verified": arguments.verify}

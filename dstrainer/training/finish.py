@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
-from dstrainer.checkpoint.store import first_whole, readable
+from dstrainer.checkpoint.store import readable
 from dstrainer.errors import TrainingError, UserError
 from dstrainer.export.options import ExportOptions
 from dstrainer.export.to_safetensors import export_safetensors
@@ -34,7 +34,7 @@ def wrap_up(run: Run) -> None:
 def _write_final_models(run: Run) -> None:
     path = run.folder.checkpoint_dir.checkpoint(run.progress.step)
     try:
-        checkpoint = first_whole(run.store.versions(run.progress.step))
+        checkpoint = run.store.open_step(run.progress.step)
         with readable(checkpoint), run.world.sharing_errors():
             if run.world.is_main:
                 _export(checkpoint, run.folder.finals)

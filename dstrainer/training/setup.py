@@ -13,10 +13,11 @@ from torch import nn
 
 from dstrainer.api.task import Task
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
+from dstrainer.checkpoint.location import parse_location, resolve
 from dstrainer.checkpoint.retention import Retention
 from dstrainer.checkpoint.save.async_saver import AsyncSaver
 from dstrainer.checkpoint.source import Source
-from dstrainer.checkpoint.storage.mirror import Mirror, as_place, is_url
+from dstrainer.checkpoint.storage.mirror import Mirror
 from dstrainer.checkpoint.store import CheckpointStore, readable
 from dstrainer.config import TrainConfig
 from dstrainer.data.loader import BatchMaker
@@ -54,7 +55,7 @@ def open_run(task: Task, config: TrainConfig, components: dict[str, Any]) -> Ite
         stack.enter_context(console_logging(speak=world.is_main))
         folder = OutputDir(Path(config.output_dir).expanduser().absolute())
         disks = stack.enter_context(folder.held(world))
-        store = CheckpointStore(folder.checkpoint_dir, disks, world, _mirror(config, folder, world))
+        store = CheckpointStore.connect(folder.checkpoint_dir, disks, world, _mirror(config, folder, world))
         store.check_one_run()
         point = ResumePoint(config.resume, folder, store, world)
         if world.is_main:
@@ -90,9 +91,10 @@ def open_run(task: Task, config: TrainConfig, components: dict[str, Any]) -> Ite
 def _mirror(config: TrainConfig, folder: OutputDir, world: HostGroup) -> Mirror | None:
     if not config.checkpoint.mirror:
         return None
-    place = as_place(config.checkpoint.mirror.removeprefix("file://"))
+    place = parse_location(config.checkpoint.mirror.removeprefix("file://"))
     with world.sharing_errors():
-        if not is_url(place) and (place := place.resolve()) == folder.checkpoint_dir.path.resolve():
+        place = resolve(place)
+        if place == folder.checkpoint_dir.path.resolve():
             raise UserError(f"--checkpoint.mirror {place} is the run's own folder of checkpoints. Give another place.")
         mirror = Mirror(place)
     return mirror
@@ -158,7 +160,7 @@ def _take_starting_state(run: Run, point: ResumePoint) -> None:
     else:
         restore.unround_masters(run)
         if run.config.init_from:
-            restore.initialize(run, as_place(run.config.init_from))
+            restore.initialize(run, parse_location(run.config.init_from))
         if run.ema:
             run.ema.reset()
     run.schedule = run.settings.schedule(run.total_steps)

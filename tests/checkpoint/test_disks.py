@@ -128,8 +128,8 @@ def test_a_failed_part_is_sent_again_and_not_the_whole_file(bucket, tmp_path, mo
     monkeypatch.setattr(S3Response, "_key_response_put", fail_once)
     with (tmp_path / "shard").open("wb") as file:
         file.truncate(size := 110 << 20)
-    copy = mirror.Mirror(mirror.as_place(bucket))
-    copy._files.max_concurrency = 1
+    copy = mirror.Mirror(bucket)
+    copy._fs.max_concurrency = 1
     copy.put(tmp_path / "shard", 1, "shard")
     assert parts == ["1", "2", "2", "3"]
     assert copy.sizes(1) == {"shard": size}
@@ -143,7 +143,7 @@ def test_a_dead_mirror_stops_nothing_and_is_caught_up_later(bucket, tmp_path, mo
         assert train_here(options) == "finished"
     assert "Step 6 is not in the mirror" in RunLog(tmp_path).text
     train_here(options)
-    assert mirror.Mirror(mirror.as_place(bucket)).steps() == [6]
+    assert mirror.Mirror(bucket).steps() == [6]
 
 
 @pytest.fixture
@@ -205,7 +205,7 @@ def test_another_runs_mirror_is_left_alone(mirrored, tmp_path, monkeypatch):
     shutil.rmtree(run.folder)
     with pytest.raises(UserError, match="--resume never overwrites nothing, and step 4"):
         train_here(options | {"resume": "never"})
-    monkeypatch.setattr("dstrainer.checkpoint.store.CheckpointStore._look_at_mirror", lambda self: ([], "down"))
+    monkeypatch.setattr("dstrainer.checkpoint.store._list_mirror", lambda _: ([], "down"))
     train_here(options)
     assert "holds another run's checkpoints" in run.text and place.steps(whole=False) == [4, 2]
 
@@ -236,7 +236,7 @@ def test_a_mirror_that_is_away_rolls_nothing_back(mirrored, tmp_path, monkeypatc
     with pytest.raises(TrainingError, match="is empty, or is not mounted"):
         train_here(options)
     shutil.copy(tmp_path / "away" / "step-00000004" / "master-00000.safetensors", run.checkpoint(4))
-    monkeypatch.setattr("dstrainer.checkpoint.store.CheckpointStore._look_at_mirror", lambda self: ([], "down"))
+    monkeypatch.setattr("dstrainer.checkpoint.store._list_mirror", lambda _: ([], "down"))
     with pytest.raises(TrainingError, match="cannot go back to step 2"):
         train_here(options | {"resume": run.checkpoint(2)})
     assert run.checkpoints == [2, 4]
@@ -246,7 +246,7 @@ def test_a_fault_is_not_taken_for_a_missing_index(mirrored, monkeypatch):
     place = mirrored[2]
     monkeypatch.setattr(mirror, "RETRY_AFTER", ())
     monkeypatch.setattr(
-        place._files, "info", lambda path, info=place._files.info: 1 / 0 if "index" in str(path) else info(path)
+        place._fs, "info", lambda path, info=place._fs.info: 1 / 0 if "index" in str(path) else info(path)
     )
     with pytest.raises(OSError, match="division by zero"):
         place.steps()

@@ -67,6 +67,7 @@ def memory_identity(tensor: torch.Tensor) -> tuple[object, ...]:
 class PiecedSource(Source):
     """`stored` and `ties` (from an alias to the name that is stored) use names without a network."""
 
+    path: Path
     stored: dict[str, Stored]
     ties: dict[str, str]
     paths: list[Path]

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 from dstrainer.checkpoint.formats.native.index import INDEX_NAME
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
+from dstrainer.checkpoint.location import join
 from dstrainer.checkpoint.retention import Retention
 from dstrainer.checkpoint.storage.disk_groups import DiskGroups
 from dstrainer.checkpoint.storage.mirror import Mirror
@@ -99,19 +100,19 @@ class MirrorUploader:
             raise UserError("it holds another run's checkpoints. Give each run its own --checkpoint.mirror.")
 
     def _send(self, checkpoint: Checkpoint, name: str) -> None:
-        if not (checkpoint.path / name).is_file():
+        if not checkpoint.has_local_file(name):
             return
         if self._mirrored and self._mirrored.index.files.get(name) == checkpoint.index.files[name]:
             with suppress(OSError):
                 return self._mirror.copy(self._mirrored.step, checkpoint.step, name)
-        self._mirror.put(checkpoint.path / name, checkpoint.step, name)
+        self._mirror.put(join(checkpoint.path, name), checkpoint.step, name)
 
     def _commit(self, checkpoint: Checkpoint) -> None:
         sizes = self._mirror.sizes(checkpoint.step)
         for name, record in checkpoint.index.files.items():
             if sizes.get(name) != record.size:
                 raise UserError(f"{name} has not arrived. All hosts must reach the same mirror.")
-        self._mirror.put(checkpoint.path / INDEX_NAME, checkpoint.step, INDEX_NAME)
+        self._mirror.put(join(checkpoint.path, INDEX_NAME), checkpoint.step, INDEX_NAME)
 
     def _prune(self, newest: int) -> None:
         try:

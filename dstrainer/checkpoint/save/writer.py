@@ -30,6 +30,7 @@ from dstrainer.checkpoint.formats.native.shard_file import (
     host_windows,
     write_shard,
 )
+from dstrainer.checkpoint.location import join
 from dstrainer.checkpoint.originals import Original, Unrounded, loses_bits
 from dstrainer.checkpoint.ranged_file import LocalFile
 from dstrainer.checkpoint.storage.disk_groups import DiskGroups
@@ -192,11 +193,11 @@ class CheckpointWriter:
         """Hard links store the bytes once and leave each checkpoint complete. Damage must not travel along them."""
         names = [name for name in previous.index.files if name.startswith("frozen-")]
         mine = {name: previous.index.files[name] for name in self._disks.my_share(names)}
-        mine = {name: record for name, record in mine.items() if (previous.path / name).exists()}
+        mine = {name: record for name, record in mine.items() if previous.has_local_file(name)}
         failure = None
         try:
             for name, record in mine.items():
-                (self._folder / name).hardlink_to(previous.path / name)
+                (self._folder / name).hardlink_to(join(previous.path, name))
                 ShardReader(LocalFile(self._folder / name), record).verify()
         except (OSError, UserError) as error:
             failure = str(error)

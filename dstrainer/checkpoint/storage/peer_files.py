@@ -81,7 +81,7 @@ class PeerFileServer:
 
 @dataclass
 class PeerFile(StoredFile):
-    lending: PeerFileServer
+    server: PeerFileServer
     holder: int
     name: str
     known_size: int
@@ -90,4 +90,4 @@ class PeerFile(StoredFile):
         return self.known_size
 
     def _read_some(self, buffer: memoryview, position: int) -> int:
-        return self.lending.fetch(self.holder, self.name, buffer, position)
+        return self.server.fetch(self.holder, self.name, buffer, position)

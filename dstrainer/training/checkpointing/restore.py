@@ -98,7 +98,7 @@ def unround_masters(run: Run) -> None:
         run.engine.refresh_weights()
 
 
-def initialize(run: Run, path: Path) -> None:
+def initialize(run: Run, path: Path | str) -> None:
     options = run.config.init
     source = run.store.open_named(path)
     with readable(source), run.world.sharing_errors():

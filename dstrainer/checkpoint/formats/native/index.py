@@ -4,13 +4,14 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import torch
 import xxhash
 
 from dstrainer.checkpoint.formats.native.shard_file import FileRecord
+from dstrainer.checkpoint.location import Location
 from dstrainer.checkpoint.ranged_file import StoredFile, damaged
 from dstrainer.errors import UserError
 from dstrainer.tensors.info import TensorInfo
@@ -92,7 +93,7 @@ def read_index(file: StoredFile) -> Index:
     return decode_index(index_bytes(file), file.path)
 
 
-def decode_index(text: bytes, path: Path) -> Index:
+def decode_index(text: bytes, path: Location) -> Index:
     try:
         content = json.loads(text)
         _check_version(path, content)
@@ -106,7 +107,7 @@ def decode_index(text: bytes, path: Path) -> Index:
     return index
 
 
-def _check_version(path: Path, content: dict[str, Any]) -> None:
+def _check_version(path: Location, content: dict[str, Any]) -> None:
     if content["format"] != FORMAT:
         raise ValueError(f"its format is {content['format']!r}")
     if content["version"] > VERSION:
@@ -136,7 +137,7 @@ def _decode(content: dict[str, Any]) -> Index:
     )
 
 
-def _check_names(path: Path, index: Index) -> None:
+def _check_names(path: Location, index: Index) -> None:
     """File and network names become paths, here and in an export."""
     networks = {split_key(each)[0] for key, info in index.tensors.items() for each in (key, *info.aliases)}
     for name in (*index.files, *networks):

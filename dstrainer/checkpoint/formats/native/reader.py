@@ -16,6 +16,7 @@ from dstrainer.checkpoint.formats.native.index import (
     shard_name,
 )
 from dstrainer.checkpoint.formats.native.shard_file import FileRecord, ShardReader, check_size
+from dstrainer.checkpoint.location import Location, join
 from dstrainer.checkpoint.ranged_file import LocalFile, StoredFile, damaged
 from dstrainer.checkpoint.source import Source
 from dstrainer.errors import DamagedCheckpointError
@@ -29,7 +30,7 @@ _SECTION_OF = {"trained": "master", "frozen": "frozen", "buffer": "buffers"}
 @dataclass(kw_only=True)
 class Checkpoint(Source):
     index: Index
-    # The files that do not lie in `path`.
+    # The files that are not in a local `path`, but on a peer's disk or in a mirror.
     elsewhere: dict[str, StoredFile]
     _readers: dict[str, ShardReader] = field(default_factory=dict)
 
@@ -38,7 +39,7 @@ class Checkpoint(Source):
         return cls.of(folder, read_index(LocalFile(folder / INDEX_NAME)), {})
 
     @classmethod
-    def of(cls, folder: Path, index: Index, elsewhere: dict[str, StoredFile], **extra: Any) -> "Checkpoint":
+    def of(cls, folder: Location, index: Index, elsewhere: dict[str, StoredFile], **extra: Any) -> "Checkpoint":
         return cls(
             elsewhere=elsewhere,
             path=folder,
@@ -106,7 +107,16 @@ class Checkpoint(Source):
         return {name.removeprefix(prefix): self._asset(name) for name in self.index.files if name.startswith(prefix)}
 
     def files(self) -> list[Path]:
+        if not isinstance(self.path, Path):
+            return []
         return [self.path / name for name in (INDEX_NAME, *self.index.files)]
+
+    def file_count(self) -> int:
+        return len(self.index.files) + 1
+
+    def has_local_file(self, name: str) -> bool:
+        """Whether that file is on this rank's disk."""
+        return isinstance(self.path, Path) and (self.path / name).is_file()
 
     def stored_bytes(self) -> int:
         return sum(record.size for record in self.index.files.values()) + len(encode_index(self.index))
@@ -119,11 +129,13 @@ class Checkpoint(Source):
                 self._shard(name).verify()
 
     def _file(self, name: str) -> StoredFile:
-        return self.elsewhere.get(name) or LocalFile(self.path / name)
+        if name in self.elsewhere:
+            return self.elsewhere[name]
+        return LocalFile(Path(self.path, name))
 
     def _shard(self, name: str) -> ShardReader:
         if name not in self.index.files:
-            raise damaged(self.path / INDEX_NAME, f"it does not list {name}")
+            raise damaged(join(self.path, INDEX_NAME), f"it does not list {name}")
         if name not in self._readers:
             self._readers[name] = ShardReader(self._file(name), self.index.files[name])
         return self._readers[name]
@@ -132,5 +144,5 @@ class Checkpoint(Source):
         check_size(file := self._file(name), self.index.files[name])
         content = file.read(self.index.files[name].size)
         if FileRecord.of(content) != self.index.files[name]:
-            raise damaged(self.path / name, "its content does not match its checksum")
+            raise damaged(join(self.path, name), "its content does not match its checksum")
         return content
