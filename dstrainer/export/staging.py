@@ -1,13 +1,14 @@
 """Make an export appear whole or not at all: write it into a hidden folder, then move it into place."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
+
+from filelock import lock_descriptor
 
 from dstrainer.errors import UserError
 from dstrainer.export.replacement import ENTRY_POINT, Replacement
@@ -104,12 +105,10 @@ def _claimed(staging: Path, out: Path) -> Iterator[None]:
     """The folder, empty and this process's alone. It is gone after the block."""
     staging.mkdir(exist_ok=True)
     with _descriptor(staging) as descriptor:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"Another export is writing {out}. Wait for it, or choose another folder.") from None
-        except OSError:
-            pass  # Some network file systems cannot lock a folder.
+        # Some network file systems cannot lock a folder.
+        with contextlib.suppress(OSError):
+            if not lock_descriptor(descriptor, blocking=False):
+                raise UserError(f"Another export is writing {out}. Wait for it, or choose another folder.")
         try:
             for leftover in staging.iterdir():
                 _remove(leftover)
