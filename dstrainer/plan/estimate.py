@@ -1,25 +1,25 @@
-"""Add up what a run holds: DeepSpeed's buffers, our own state, and the activations."""
+"""Add up what a run holds in memory: DeepSpeed's buffers, our own state, and the activations."""
 
 import copy
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from dstrainer.config import TrainConfig
-from dstrainer.optim.host_adamw import MIN_8BIT_SIZE
-from dstrainer.optim.moments import BLOCK
-from dstrainer.plan.parameter_shapes import Inventory, Weight
+from dstrainer.plan.parameter_shapes import Inventory, ParameterShape
+from dstrainer.plan.state_sizes import ema_bytes, moment_bytes, network_backend
 from dstrainer.update.ema import BUNDLE
 from dstrainer.zero.config.resolve import Settings
 from dstrainer.zero.memory_model import DEVICE, FP32, HOST, Footprint, Held, Stretch, footprint_class, held
 from dstrainer.zero.patches import lean_offload
 
-# fp32 tensors of a parameter's size that an update holds at once. bitsandbytes needs them only on the CPU.
-_SCRATCH_TENSORS = {"adamw": 0, "adamw8bit": 5, "came": 4}
+# glibc serves smaller allocations from its heap, and may keep them once they are freed.
 _HEAP_BLOCK_LIMIT = 32 << 20
+
+# Each high point of a run: its phase, and all that the fullest rank holds then.
+Timeline = list[tuple[str, Held]]
 
 
 @dataclass(frozen=True)
@@ -43,135 +43,148 @@ class Estimate:
     parts: Held
     # On the node of rank 0, which is the fullest.
     node_host_bytes: int
-    # A checkpoint without its frozen weights, which checkpoints share.
-    state_bytes: int
-    frozen_bytes: int
-    final_bytes: int
 
 
-def estimate(
+def estimate_memory(
     settings: Settings, inventory: Inventory, layout: Layout, passes: Sequence[Sequence[Stretch]] = ()
 ) -> Estimate:
-    """Without `passes`, gradients come one by one and there are no activations."""
+    """Estimate a run's peak memory. Without traced `passes`, gradients come one by one and there are no activations."""
     settings = copy.deepcopy(settings)
     settings.fit_to_model(inventory.size, layout.ranks, _free_beside_shards(settings, inventory, layout))
-    config, width = settings.config, settings.dtype.itemsize
-    trained = [weight for weight in inventory.weights.values() if weight.trained]
-    numels, frozen = inventory.numels(trained=True), inventory.numels(trained=False)
-    zero = footprint_class(settings.stage)(
-        settings, layout.ranks, layout.on_cpu, numels, frozen, inventory.largest_module
-    )
+    timeline = _timeline(settings, inventory, layout, passes or [_pass_without_activations(settings, inventory)])
 
-    moments = [_moment_bytes(config, weight) for weight in trained]
-    averages = [FP32 * weight.shape.numel() * bool(config.of_network(weight.network).ema.decay) for weight in trained]
-    on_rank_0 = sum(averages) if config.ema.placement == "rank0" else 0
-    in_flight = FP32 * BUNDLE if on_rank_0 and layout.ranks > 1 else 0
+    peaks: dict[str, int] = {}
+    peak_phases: dict[str, str] = {}
+    for place in (HOST, DEVICE):
+        peaks[place], peak_phases[place] = max((_total(parts, place), phase) for phase, parts in timeline)
+
+    largest_parts: Held = Counter()
+    for _, parts in timeline:
+        # The union of two counters has the larger of each count.
+        largest_parts |= parts
+
+    rank_0_ema = _rank_0_ema_bytes(settings, inventory)
+    node_peak = max(_node_host_bytes(settings, layout, phase, parts, rank_0_ema) for phase, parts in timeline)
+    return Estimate(peaks, peak_phases, largest_parts, node_peak)
+
+
+def _timeline(
+    settings: Settings, inventory: Inventory, layout: Layout, passes: Sequence[Sequence[Stretch]]
+) -> Timeline:
+    zero = footprint_class(settings.stage)(
+        settings,
+        layout.ranks,
+        layout.on_cpu,
+        inventory.numels(trained=True),
+        inventory.numels(trained=False),
+        inventory.largest_module,
+    )
     process = held(HOST, process=layout.process_bytes)
-    resident = (
+    resident = process + _resident(zero, inventory)
+    scratch_bytes = max(_scratch_bytes(zero, parameter) for parameter in inventory.trained)
+    scratch = held(zero.optimizer_place, temporaries=scratch_bytes)
+
+    timeline = [("start-up", process + parts) for parts in zero.start_up()]
+    for stretches in passes:
+        timeline += [("passes", resident + parts) for parts in zero.passes(stretches)]
+    timeline += [("update", resident + parts) for parts in zero.update(scratch)]
+    if layout.on_cpu:
+        return [(phase, _all_on_host(parts)) for phase, parts in timeline]
+    return timeline
+
+
+def _pass_without_activations(settings: Settings, inventory: Inventory) -> list[Stretch]:
+    width = settings.dtype.itemsize
+    stretches = [Stretch(width * parameter.numel, 0, parameter.numel) for parameter in reversed(inventory.trained)]
+    return [*stretches, Stretch(0, 0, 0)]
+
+
+def _resident(zero: Footprint, inventory: Inventory) -> Held:
+    """What the fullest rank holds from the first step on."""
+    moments = [moment_bytes(zero.settings, parameter) for parameter in inventory.trained]
+    return (
         zero.resident()
-        + process
         + held(zero.optimizer_place, moments=_fullest_share(zero, moments))
-        + held(HOST, ema=in_flight + (on_rank_0 or _fullest_share(zero, averages)))
+        + held(HOST, ema=_fullest_ema_bytes(zero, inventory), temporaries=_heap_bytes(zero))
         + held(DEVICE, weights=inventory.buffer_bytes, other=inventory.other_device_bytes)
     )
-    if layout.on_cpu and not (lean_offload.returns_memory(settings) or (settings.is_lean and layout.ranks == 1)):
-        # glibc keeps about one set of the freed gradients that fit its heap. A lone lean rank frees each at once.
-        resident += held(HOST, temporaries=sum(width * numel for numel in numels if width * numel < _HEAP_BLOCK_LIMIT))
-    passes = passes or [[*(Stretch(width * numel, 0, numel) for numel in reversed(numels)), Stretch(0, 0, 0)]]
-    scratch = held(zero.optimizer_place, temporaries=max(_scratch_bytes(zero, weight) for weight in trained))
-    timeline = [
-        *(("start-up", process + each) for each in zero.start_up()),
-        *(("passes", resident + each) for stretches in passes for each in zero.passes(stretches)),
-        *(("update", resident + each) for each in zero.update(scratch)),
-    ]
-    if layout.on_cpu:
-        timeline = [(phase, _in_one_memory(each)) for phase, each in timeline]
-
-    def highest(measure: Callable[[str, Held], int]) -> tuple[int, str]:
-        return max((measure(phase, each), phase) for phase, each in timeline)
-
-    def on_node(phase: str, each: Held) -> int:
-        # What not every rank holds at once: rank 0's average, files that all map, and a model that is being loaded.
-        size, holders = on_rank_0, 1
-        if phase == "start-up" and settings.stage == 3:
-            size = each[HOST, "temporaries"]
-        elif phase == "start-up":
-            size = 0 if layout.on_cpu else each[HOST, "weights"]
-            holders = min(layout.ranks_per_node, config.ranks_loading_at_once)
-        workers = config.loader_workers * layout.process_bytes
-        return holders * size + layout.ranks_per_node * (_total(each, HOST) - size + workers)
-
-    parts: Held = Counter()
-    for _, each in timeline:
-        parts |= each
-    host, device = highest(lambda _, each: _total(each, HOST)), highest(lambda _, each: _total(each, DEVICE))
-    # A network that is only partly trained is written whole.
-    exported = sum(sum(inventory.numels(trained=False, network=name)) for name in {each.network for each in trained})
-    return Estimate(
-        peaks={HOST: host[0], DEVICE: device[0]},
-        peak_phases={HOST: host[1], DEVICE: device[1]},
-        parts=parts,
-        node_host_bytes=highest(on_node)[0],
-        state_bytes=FP32 * sum(numels) + sum(moments) + sum(averages) + inventory.buffer_bytes,
-        frozen_bytes=width * sum(frozen),
-        final_bytes=FP32 * (sum(numels) + exported * (1 + any(averages))) + sum(averages),
-    )
 
 
-def disk_bytes(need: Estimate, config: TrainConfig, steps: int | None) -> int:
-    """The most that the run's folder holds. A run of unknown length is taken to fill `checkpoint.keep`."""
-    policy = config.checkpoint
-    if not policy.enabled:
+def _rank_0_ema_bytes(settings: Settings, inventory: Inventory) -> int:
+    """The size of the EMA weights if rank 0 keeps them whole, and otherwise 0."""
+    if settings.config.ema.placement != "rank0":
         return 0
-    steps = min(filter(None, (steps, config.stop_at_step)), default=None)
-    saves = (math.ceil(steps / policy.every) if policy.every else 1) if steps else policy.keep + 1
-    if policy.every_minutes:
-        saves = max(saves, policy.keep + 1)
-    kept = min(saves, policy.keep or saves)
-    if steps and policy.keep_every and policy.every:
-        kept = min(saves, kept + steps // math.lcm(policy.every, policy.keep_every))
-    # The oldest checkpoint goes only once the next one is whole, and before the final model is written.
-    passing = max(need.state_bytes * (saves > kept), need.final_bytes)
-    return need.frozen_bytes + (kept + policy.keep_best) * need.state_bytes + passing
+    return sum(ema_bytes(settings, parameter) for parameter in inventory.trained)
+
+
+def _fullest_ema_bytes(zero: Footprint, inventory: Inventory) -> int:
+    on_rank_0 = _rank_0_ema_bytes(zero.settings, inventory)
+    if not on_rank_0:
+        return _fullest_share(zero, [ema_bytes(zero.settings, parameter) for parameter in inventory.trained])
+    receive_buffer = FP32 * BUNDLE if zero.ranks > 1 else 0
+    return on_rank_0 + receive_buffer
+
+
+def _heap_bytes(zero: Footprint) -> int:
+    """What glibc keeps of freed gradients on the CPU: about one set of those that fit its heap."""
+    settings = zero.settings
+    frees_each_at_once = settings.is_lean and zero.ranks == 1
+    if not zero.on_cpu or lean_offload.returns_memory(settings) or frees_each_at_once:
+        return 0
+    gradients = [settings.dtype.itemsize * numel for numel in zero.trained]
+    return sum(size for size in gradients if size < _HEAP_BLOCK_LIMIT)
+
+
+def _node_host_bytes(settings: Settings, layout: Layout, phase: str, parts: Held, rank_0_ema: int) -> int:
+    """The host memory of rank 0's node when its fullest rank holds `parts`. Not every rank holds all of those."""
+    if phase != "start-up":
+        not_on_every_rank = rank_0_ema
+        copies = 1
+    elif settings.stage == 3:
+        # All ranks map the same files.
+        not_on_every_rank = parts[HOST, "temporaries"]
+        copies = 1
+    else:
+        # Ranks take turns to load the model.
+        not_on_every_rank = 0 if layout.on_cpu else parts[HOST, "weights"]
+        copies = min(layout.ranks_per_node, settings.config.ranks_loading_at_once)
+    loader_workers = settings.config.loader_workers * layout.process_bytes
+    on_every_rank = _total(parts, HOST) - not_on_every_rank + loader_workers
+    return copies * not_on_every_rank + layout.ranks_per_node * on_every_rank
 
 
 def _free_beside_shards(settings: Settings, inventory: Inventory, layout: Layout) -> int | None:
     """The device's free memory once ZeRO-3 has loaded the weights, which is when a run chooses its gather limits."""
     if layout.device_bytes is None:
         return None
-    weights = settings.dtype.itemsize * sum(weight.shape.numel() for weight in inventory.weights.values())
+    weights = settings.dtype.itemsize * inventory.numel
     shards = 0 if settings.offloads("param") else weights // layout.ranks
     return max(0, layout.device_bytes - shards)
 
 
-def _moment_bytes(config: TrainConfig, weight: Weight) -> int:
-    name, shape, numel = config.of_network(weight.network).optimizer.name, weight.shape, weight.shape.numel()
-    if name == "came" and len(shape) >= 2:
-        return FP32 * (numel + 2 * (shape[:-1].numel() + shape[:-2].numel() * shape[-1]))
-    if name == "adamw8bit" and numel >= MIN_8BIT_SIZE:
-        return 2 * (numel + FP32 * math.ceil(numel / BLOCK))
-    return 2 * FP32 * numel
-
-
-def _scratch_bytes(zero: Footprint, weight: Weight) -> int:
-    name = zero.settings.config.of_network(weight.network).optimizer.name
-    if name == "adamw8bit" and (zero.offloaded or not zero.on_cpu):
-        return 0
-    # Lean offload widens one gradient at a time for any optimizer but our kernel.
-    widened = zero.twin_width * zero.is_lean
-    return zero.fragment(weight.shape.numel()) * (FP32 * _SCRATCH_TENSORS[name] + widened)
+def _scratch_bytes(zero: Footprint, parameter: ParameterShape) -> int:
+    """The temporary memory that the optimizer takes to update this rank's fragment of a parameter."""
+    backend = network_backend(zero.settings, parameter.network)
+    bytes_per_element = FP32 * backend.scratch_tensors(on_cpu=zero.on_cpu)
+    if zero.is_lean and not backend.is_fused_kernel:
+        # Lean offload widens one gradient at a time for it.
+        bytes_per_element += zero.twin_width
+    return zero.fragment(parameter.numel) * bytes_per_element
 
 
 def _fullest_share(zero: Footprint, sizes: Sequence[int]) -> int:
-    """Of state that follows the masters, given its bytes for each trained parameter."""
-    if zero.settings.stage in (1, 2):
-        # Each rank has one stretch of the parameters laid end to end, and networks may differ in their state.
-        cuts = np.interp(np.arange(zero.ranks + 1) * zero.shard, np.cumsum([0, *zero.trained]), np.cumsum([0, *sizes]))
-        return round(np.diff(cuts).max())
-    return math.ceil(sum(sizes) / (zero.ranks if zero.settings.stage else 1))
+    """The largest share that a rank has of state that follows the masters, given its bytes for each parameter."""
+    if zero.settings.stage == 0:
+        return sum(sizes)
+    if zero.settings.stage == 3:
+        return math.ceil(sum(sizes) / zero.ranks)
+    # Each rank has one range of the parameters laid end to end, and networks may differ in their state.
+    boundaries = np.arange(zero.ranks + 1) * zero.shard
+    bytes_before = np.interp(boundaries, np.cumsum([0, *zero.trained]), np.cumsum([0, *sizes]))
+    return round(np.diff(bytes_before).max())
 
 
-def _in_one_memory(parts: Held) -> Held:
+def _all_on_host(parts: Held) -> Held:
     merged: Held = Counter()
     for (_, part), size in parts.items():
         merged[HOST, part] += size

@@ -1,5 +1,6 @@
-"""A task's networks as shapes: built without weights, and listed."""
+"""Build a task's networks without weights, and list the shapes of their parameters."""
 
+import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -17,32 +18,52 @@ from dstrainer.zero.task_module import TaskModule
 
 
 @dataclass(frozen=True)
-class Weight:
+class ParameterShape:
     network: str
-    shape: torch.Size
+    shape: tuple[int, ...]
     trained: bool
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
 
 @dataclass(frozen=True)
 class Inventory:
+    """All that a memory estimate needs to know of a task's networks."""
+
     # By key, each tied parameter once.
-    weights: dict[str, Weight]
+    parameters: dict[str, ParameterShape]
     buffer_bytes: int
     # The most elements that one module holds itself.
     largest_module: int
     size: ModelSize
     other_device_bytes: int
 
+    @property
+    def trained(self) -> list[ParameterShape]:
+        return [parameter for parameter in self.parameters.values() if parameter.trained]
+
+    @property
+    def numel(self) -> int:
+        """The number of elements, trained and frozen."""
+        return sum(parameter.numel for parameter in self.parameters.values())
+
     def numels(self, *, trained: bool, network: str | None = None) -> list[int]:
-        return [
-            weight.shape.numel()
-            for weight in self.weights.values()
-            if weight.trained == trained and network in (None, weight.network)
-        ]
+        """The size of each trained or each frozen parameter, of one network or of all."""
+        sizes = []
+        for parameter in self.parameters.values():
+            if parameter.trained == trained and network in (None, parameter.network):
+                sizes.append(parameter.numel)
+        return sizes
+
+    def count(self, *, trained: bool, network: str | None = None) -> int:
+        """The number of trained or of frozen elements, in one network or in all."""
+        return sum(self.numels(trained=trained, network=network))
 
 
-def build_shapes(task: Task, settings: Settings) -> tuple[dict[str, nn.Module], int]:
-    """The networks on the meta device, and the task's `other_device_bytes`."""
+def build_on_meta_device(task: Task, settings: Settings) -> tuple[dict[str, nn.Module], int]:
+    """Build the networks without weights, and return them with the task's `other_device_bytes`."""
     context = BuildContext(
         dtype=settings.dtype,
         device=torch.device("meta"),
@@ -53,7 +74,8 @@ def build_shapes(task: Task, settings: Settings) -> tuple[dict[str, nn.Module], 
     )
     try:
         with context.device:
-            return checked_networks(task, task.build_networks(context)), int(task.other_device_bytes(context))
+            networks = checked_networks(task, task.build_networks(context))
+            return networks, int(task.other_device_bytes(context))
     except (RuntimeError, ValueError) as error:
         raise UserError(
             f"{type(task).__name__} cannot build its networks on the meta device: {first_line(error)} Where "
@@ -62,25 +84,33 @@ def build_shapes(task: Task, settings: Settings) -> tuple[dict[str, nn.Module], 
 
 
 def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}".rstrip(". :") + "."
+    """The error's type and the first line of its message, as a sentence."""
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line[:300]}".rstrip(". :") + "."
 
 
 def take_inventory(
     task: Task, networks: Mapping[str, nn.Module], config: TrainConfig, other_device_bytes: int = 0
 ) -> Inventory:
-    """Changes nothing, and takes real networks too, sharded or not."""
+    """List the networks' parameters without changing them. The networks may be real ones too, sharded or not."""
     module = TaskModule(task, networks)
-    parameters = module.keyed_parameters()
     groups = module.group_settings(config.optimizer.groups)
-    weights = {
-        key: Weight(split_key(key)[0], torch.Size(full_shape(each)), each.requires_grad and not groups[key].frozen)
-        for key, (each, _) in parameters.items()
-    }
-    if not any(weight.trained for weight in weights.values()):
+    shapes = {}
+    for key, (parameter, _) in module.keyed_parameters().items():
+        network = split_key(key)[0]
+        trained = parameter.requires_grad and not groups[key].frozen
+        shapes[key] = ParameterShape(network, full_shape(parameter), trained)
+    if not any(shape.trained for shape in shapes.values()):
         raise UserError("There is nothing to plan: the task or --optimizer.groups freezes every parameter.")
-    owned = [
-        sum(torch.Size(full_shape(each)).numel() for each in owner.parameters(recurse=False))
-        for owner in module.modules()
-    ]
-    buffers = sum(buffer.nbytes for buffer in module.buffers())
-    return Inventory(weights, buffers, max(owned), model_size(task, module.networks, config), other_device_bytes)
+    return Inventory(
+        parameters=shapes,
+        # A sparse tensor has no `nbytes`.
+        buffer_bytes=sum(buffer.nbytes for buffer in module.buffers() if buffer.layout == torch.strided),
+        largest_module=max(map(_own_numel, module.modules())),
+        size=model_size(task, module.networks, config),
+        other_device_bytes=other_device_bytes,
+    )
+
+
+def _own_numel(module: nn.Module) -> int:
+    return sum(math.prod(full_shape(parameter)) for parameter in module.parameters(recurse=False))

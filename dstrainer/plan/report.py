@@ -5,13 +5,28 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from dstrainer.plan.estimate import Estimate, disk_bytes
+from dstrainer.plan.estimate import Estimate, Layout
+from dstrainer.plan.parameter_shapes import Inventory
 from dstrainer.plan.planner import USABLE_SHARE, Plan
+from dstrainer.plan.state_sizes import disk_bytes, file_sizes
 from dstrainer.utils.sizes import in_gib
 from dstrainer.utils.text import aligned
 from dstrainer.zero.memory_model import DEVICE, HOST
 
-_PARTS = "weights masters gradients moments ema buckets activations temporaries other pinning process".split()  # noqa: SIM905
+_PARTS = (
+    "weights",
+    "masters",
+    "gradients",
+    "moments",
+    "ema",
+    "buckets",
+    "activations",
+    "temporaries",
+    "other",
+    "pinning",
+    "process",
+)
+_HIDDEN_WHEN_EMPTY = ("other", "pinning")
 _LABELS = {
     "ema": "EMA",
     "other": "other models",
@@ -22,23 +37,19 @@ _PHASES = {"start-up": "at start-up", "passes": "in the passes", "update": "in t
 
 
 def describe(plan: Plan, train_words: Sequence[str]) -> dict[str, Any]:
-    settings, need, inventory = plan.settings, plan.need, plan.inventory
-    networks = dict.fromkeys(weight.network for weight in inventory.weights.values())
+    """The plan as JSON values. `train_words` are the arguments that it shares with `dstrainer train`."""
+    settings = plan.settings
+    estimate = plan.estimate
+    sizes = file_sizes(settings, plan.inventory)
     return {
-        **_verdict(plan, need),
-        "peak_phases": {place: phase for place, phase in need.peak_phases.items() if need.peaks[place]},
-        "parts": {place: {part: need.parts[place, part] for part in _PARTS} for place in (DEVICE, HOST)},
-        "activations_counted": not plan.untraced,
-        "activations_problem": plan.untraced,
-        "checkpoint_bytes": need.state_bytes + need.frozen_bytes,
-        "disk_bytes": disk_bytes(need, settings.config, settings.config.max_steps),
-        "networks": {
-            name: {
-                "trained": sum(inventory.numels(trained=True, network=name)),
-                "frozen": sum(inventory.numels(trained=False, network=name)),
-            }
-            for name in networks
-        },
+        **_verdict(plan, estimate),
+        "peak_phases": {place: phase for place, phase in estimate.peak_phases.items() if estimate.peaks[place]},
+        "parts": {place: _parts_in(estimate, place) for place in (DEVICE, HOST)},
+        "activations_counted": not plan.trace_problem,
+        "activations_problem": plan.trace_problem,
+        "checkpoint_bytes": sizes.checkpoint_bytes,
+        "disk_bytes": disk_bytes(sizes, settings.config, settings.config.max_steps),
+        "networks": _parameter_counts(plan.inventory),
         "accelerator": "cpu" if plan.layout.on_cpu else "cuda",
         "ranks": plan.layout.ranks,
         "ranks_per_node": plan.layout.ranks_per_node,
@@ -48,21 +59,37 @@ def describe(plan: Plan, train_words: Sequence[str]) -> dict[str, Any]:
         "accumulation": settings.accumulation,
         "presets": {name: _verdict(plan, each) for name, each in plan.presets.items()},
         "fastest": plan.fastest_fitting,
-        "command": _command(plan, train_words),
+        "command": _train_command(plan, train_words),
     }
 
 
-def _verdict(plan: Plan, need: Estimate) -> dict[str, Any]:
+def _verdict(plan: Plan, estimate: Estimate) -> dict[str, Any]:
     return {
-        "host_bytes": need.peaks[HOST],
-        "device_bytes": need.peaks[DEVICE],
-        "node_host_bytes": need.node_host_bytes,
-        "fits": plan.hardware.fits(need) if plan.presets else None,
+        "host_bytes": estimate.peaks[HOST],
+        "device_bytes": estimate.peaks[DEVICE],
+        "node_host_bytes": estimate.node_host_bytes,
+        "fits": plan.hardware.fits(estimate) if plan.presets else None,
     }
+
+
+def _parts_in(estimate: Estimate, place: str) -> dict[str, int]:
+    return {part: estimate.parts[place, part] for part in _PARTS}
+
+
+def _parameter_counts(inventory: Inventory) -> dict[str, dict[str, int]]:
+    counts = {}
+    for name in dict.fromkeys(parameter.network for parameter in inventory.parameters.values()):
+        counts[name] = {
+            "trained": inventory.count(trained=True, network=name),
+            "frozen": inventory.count(trained=False, network=name),
+        }
+    return counts
 
 
 def without_options(words: Sequence[str], with_value: Collection[str], flags: Collection[str] = ()) -> list[str]:
-    kept, remaining = [], iter(words)
+    """A command's arguments without those options and their values, and without those flags."""
+    kept = []
+    remaining = iter(words)
     for word in remaining:
         if word in with_value:
             next(remaining, None)
@@ -71,22 +98,34 @@ def without_options(words: Sequence[str], with_value: Collection[str], flags: Co
     return kept
 
 
-def _command(plan: Plan, train_words: Sequence[str]) -> str | None:
-    if not (preset := plan.fastest_fitting):
+def _train_command(plan: Plan, train_words: Sequence[str]) -> str | None:
+    """The command that trains under the fastest preset that fits, if any does."""
+    preset = plan.fastest_fitting
+    if not preset:
         return None
-    config, ranks, per_node = plan.settings.config, plan.layout.ranks, plan.layout.ranks_per_node
-    options: dict[str, object] = {"deepspeed": preset}
+    config = plan.settings.config
+    options: dict[str, object] = {"--deepspeed": preset}
     if Path(config.deepspeed).expanduser().is_file():
         # The file may have stated these, and the plan rests on them.
-        options |= {name: getattr(config, name) for name in ("precision", "global_batch_size", "micro_batch_size")}
-    words = without_options(train_words, ["--deepspeed_config", *(f"--{name}" for name in options)])
-    hosts = ["--hostfile", "HOSTFILE", "--num_nodes", str(ranks // per_node)] if ranks > per_node else []
-    launcher = ["deepspeed", *hosts, "--num_gpus", str(per_node), "--module"] if ranks > 1 else []
-    added = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-    return shlex.join([*launcher, "dstrainer", "train", *words, *added])
+        for name in ("precision", "global_batch_size", "micro_batch_size"):
+            options[f"--{name}"] = getattr(config, name)
+    words = without_options(train_words, ["--deepspeed_config", *options])
+    for option, value in options.items():
+        words += [option, str(value)]
+    return shlex.join([*_launcher_words(plan.layout), "dstrainer", "train", *words])
+
+
+def _launcher_words(layout: Layout) -> list[str]:
+    if layout.ranks == 1:
+        return []
+    words = ["deepspeed"]
+    if layout.ranks > layout.ranks_per_node:
+        words += ["--hostfile", "HOSTFILE", "--num_nodes", str(layout.ranks // layout.ranks_per_node)]
+    return [*words, "--num_gpus", str(layout.ranks_per_node), "--module"]
 
 
 def as_text(plan: dict[str, Any]) -> str:
+    """Lay out the result of `describe` for a terminal."""
     rows = {
         f"network {name}": f"{counts['trained']:,} trained and {counts['frozen']:,} frozen parameters"
         for name, counts in plan["networks"].items()
@@ -107,29 +146,27 @@ def as_text(plan: dict[str, Any]) -> str:
 
 
 def _memory_table(plan: dict[str, Any]) -> str:
-    places, parts = [HOST] if plan["accelerator"] == "cpu" else [DEVICE, HOST], plan["parts"]
+    places = [HOST] if plan["accelerator"] == "cpu" else [DEVICE, HOST]
+    rows = [["each part at its largest", *places]]
+    for part in _PARTS:
+        sizes = [plan["parts"][place][part] for place in places]
+        if any(sizes) or part not in _HIDDEN_WHEN_EMPTY:
+            rows.append([_LABELS.get(part, part), *map(in_gib, sizes)])
     on_node = {HOST: plan["node_host_bytes"], DEVICE: plan["device_bytes"] * plan["ranks_per_node"]}
-    return _table(
-        [
-            ["each part at its largest", *places],
-            *(
-                [_LABELS.get(part, part), *(in_gib(parts[place][part]) for place in places)]
-                for part in _PARTS
-                if part not in ("other", "pinning") or any(parts[place][part] for place in places)
-            ),
-            ["peak of one rank", *(in_gib(plan[f"{place}_bytes"]) for place in places)],
-            ["  reached", *(_PHASES[plan["peak_phases"][place]] for place in places)],
-            ["peak of one node", *(in_gib(on_node[place]) for place in places)],
-        ]
-    )
+    rows.append(["peak of one rank", *(in_gib(plan[f"{place}_bytes"]) for place in places)])
+    rows.append(["  reached", *(_PHASES[plan["peak_phases"][place]] for place in places)])
+    rows.append(["peak of one node", *(in_gib(on_node[place]) for place in places)])
+    return _table(rows)
 
 
 def _preset_table(plan: dict[str, Any]) -> str:
     rows = [["preset, fastest first", "one device", "one node's host", "fits"]]
-    for name, need in plan["presets"].items():
-        fits = "yes" if need["fits"] else "no"
-        rows.append([name, in_gib(need["device_bytes"]), in_gib(need["node_host_bytes"]), fits])
-    return _table([[row[0], *row[2:]] for row in rows] if plan["accelerator"] == "cpu" else rows)
+    for name, verdict in plan["presets"].items():
+        fits = "yes" if verdict["fits"] else "no"
+        rows.append([name, in_gib(verdict["device_bytes"]), in_gib(verdict["node_host_bytes"]), fits])
+    if plan["accelerator"] == "cpu":
+        rows = [[name, host, fits] for name, _device, host, fits in rows]
+    return _table(rows)
 
 
 def _advice(plan: dict[str, Any]) -> str:
@@ -141,13 +178,19 @@ def _advice(plan: dict[str, Any]) -> str:
         )
     advice = f"The fastest that fits {spare} is {plan['fastest']}:\n\n  {plan['command']}"
     if Path(plan["deepspeed"]).expanduser().is_file():
+        verdict = "fits" if plan["fits"] else "does not fit"
         advice += (
-            f"\n\n{plan['deepspeed']} itself {'fits' if plan['fits'] else 'does not fit'}. The preset takes its place, "
+            f"\n\n{plan['deepspeed']} itself {verdict}. The preset takes its place, "
             "so give any optimizer, clipping and schedule settings of that file as options."
         )
     return advice
 
 
 def _table(rows: list[list[str]]) -> str:
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("   ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows)
+    """Align the first column to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for label, *values in rows:
+        cells = [value.rjust(width) for value, width in zip(values, widths[1:], strict=True)]
+        lines.append("   ".join([label.ljust(widths[0]), *cells]))
+    return "\n".join(lines)

@@ -1,10 +1,15 @@
-"""Warn at the start of a run that will not fit. Nothing here may fail it, hold it up or change it."""
+"""Warn at the start of a run that will not fit in memory or on the disk.
+
+Only the state that a run holds throughout is counted, so the figures are lower bounds. `dstrainer plan` adds the
+buffers and activations.
+"""
 
 import copy
 import logging
+import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -13,13 +18,15 @@ from torch import nn
 from dstrainer.api.task import Task
 from dstrainer.checkpoint.directory import FOLDER_NAME, CheckpointDir
 from dstrainer.distributed.launcher import Placement
-from dstrainer.plan.estimate import Estimate, Layout, disk_bytes, estimate
-from dstrainer.plan.parameter_shapes import build_shapes, take_inventory
+from dstrainer.errors import UserError
+from dstrainer.plan.estimate import Layout
+from dstrainer.plan.parameter_shapes import Inventory, build_on_meta_device, take_inventory
+from dstrainer.plan.state_sizes import FileSizes, disk_bytes, ema_bytes, file_sizes, moment_bytes
 from dstrainer.utils.host_memory import host_limit, resident_bytes
 from dstrainer.utils.sizes import in_gib
 from dstrainer.zero import accelerator
 from dstrainer.zero.config.resolve import Settings
-from dstrainer.zero.memory_model import DEVICE
+from dstrainer.zero.memory_model import FP32
 
 logger = logging.getLogger(__name__)
 
@@ -29,73 +36,136 @@ _REMEDY = "`dstrainer plan` with these options, --device_memory and --host_memor
 def warn_unless_it_fits(
     task: Task, settings: Settings, ranks: int, folder: Path, disks: int, samples: int
 ) -> Callable[[Mapping[str, nn.Module]], None]:
-    """Call before the networks are built, and call the result with them before the engine starts.
+    """Warn, on rank 0, if the run cannot fit.
 
-    Our own tasks are known to honour `shapes_only`, and are weighed at once. Any other is never asked to build twice:
-    it is weighed by its real networks, before the masters and moments are added, which take far more.
+    Call this before the networks are built, and call its result with them before the engine starts. Our own tasks are
+    known to honour `shapes_only`, and are checked at once. Any other is never asked to build twice: it is checked by
+    its real networks, before the masters and moments are added, which take far more.
     """
-    placement, config = Placement.from_environment(), settings.config
-    pending: list[Layout] = []
+    placement = Placement.from_environment()
+    if placement.rank != 0:
+        return _do_nothing
+    on_cpu = accelerator.device().type == "cpu"
+    device_bytes = None if on_cpu else torch.accelerator.get_memory_info()[1]
+    layout = Layout(ranks, placement.local_size, on_cpu, resident_bytes(), device_bytes)
 
-    def weigh(networks: Mapping[str, nn.Module], other_device_bytes: int = 0) -> None:
-        if not pending:
-            return
-        with _harmless():
-            inventory = take_inventory(task, networks, config, other_device_bytes)
-            layout = pending.pop()
-            need = estimate(settings, inventory, layout)
-            by_epochs = -(-samples * (config.max_epochs or 1) // settings.global_batch_size)
-            steps = (
-                min(config.max_steps or by_epochs, by_epochs) if config.max_epochs else config.max_steps or by_epochs
-            )
-            _check_memory(need, layout)
-            _check_disk(need, disk_bytes(need, config, steps) // disks, folder)
+    def check(networks: Mapping[str, nn.Module], other_device_bytes: int = 0) -> None:
+        # The run itself meets a mistake or a bad disk next, and reports it on all ranks.
+        with suppress(UserError, OSError):
+            inventory = take_inventory(task, networks, settings.config, other_device_bytes)
+            _check_memory(settings, inventory, layout)
+            sizes = file_sizes(settings, inventory)
+            folder_bytes = disk_bytes(sizes, settings.config, _total_steps(settings, samples))
+            _check_disk(sizes, folder_bytes // disks, folder)
 
-    if placement.rank == 0:
-        with _harmless():
-            on_cpu = accelerator.device().type == "cpu"
-            device_bytes = None if on_cpu else torch.accelerator.get_memory_info()[1]
-            pending.append(Layout(ranks, placement.local_size, on_cpu, resident_bytes(), device_bytes))
-            if type(task).__module__.startswith("dstrainer."):
-                weigh(*build_shapes(copy.copy(task), settings))
-    return weigh
-
-
-@contextmanager
-def _harmless() -> Iterator[None]:
-    """A real mistake is reported by the run itself, which meets it next."""
+    if not type(task).__module__.startswith("dstrainer."):
+        return check
     try:
+        # The copy and the forked generator keep this from changing the run.
         with torch.random.fork_rng(devices=[]):
-            yield
-    except Exception as error:
-        logger.debug("The run was not weighed: %r", error)
+            networks, other_device_bytes = build_on_meta_device(copy.copy(task), settings)
+    except (UserError, OSError) as error:
+        logger.debug("The run's size is checked once its networks are built: %r", error)
+        return check
+    check(networks, other_device_bytes)
+    return _do_nothing
 
 
-def _check_memory(need: Estimate, layout: Layout) -> None:
+def minimum_memory(settings: Settings, inventory: Inventory, layout: Layout) -> tuple[int, int]:
+    """The least bytes that the run needs in the host memory of rank 0's node, and on one device."""
+    config = settings.config
+    width = settings.dtype.itemsize
+    weight_shards = layout.ranks if settings.stage == 3 else 1
+    state_shards = layout.ranks if settings.stage else 1
+
+    # What one rank holds.
+    weights = width * inventory.numel // weight_shards
+    moments = sum(moment_bytes(settings, parameter) for parameter in inventory.trained)
+    state = (_master_and_gradient_bytes(settings) * inventory.count(trained=True) + moments) // state_shards
+    host = layout.process_bytes * (1 + config.loader_workers)
+    device = inventory.buffer_bytes + inventory.other_device_bytes
+    if settings.offloads("param"):
+        host += weights
+    else:
+        device += weights
+    if settings.offloads("optimizer"):
+        host += state
+    else:
+        device += state
+    if layout.on_cpu:
+        host += device
+        device = 0
+
+    ema = sum(ema_bytes(settings, parameter) for parameter in inventory.trained)
+    if config.ema.placement == "sharded":
+        ema = layout.ranks_per_node * ema // state_shards
+    node_host = layout.ranks_per_node * host + ema
+    if settings.stage != 3:
+        # Whole models pass through host memory as they load, which may be the peak when little is trained.
+        loading = min(layout.ranks_per_node, config.ranks_loading_at_once) * weights
+        node_host = max(node_host, layout.ranks_per_node * layout.process_bytes + loading)
+    return node_host, device
+
+
+def _master_and_gradient_bytes(settings: Settings) -> int:
+    """The bytes per trained parameter, beside its weight and its moments."""
+    width = settings.dtype.itemsize
+    if not settings.offloads("optimizer"):
+        # An fp32 weight can be its own master.
+        return width if width == FP32 else FP32 + width
+    if settings.is_lean:
+        return FP32 + width
+    # DeepSpeed's own offload keeps each gradient in fp32 as well.
+    return FP32 + width + FP32
+
+
+def _do_nothing(networks: Mapping[str, nn.Module]) -> None:
+    pass
+
+
+def _total_steps(settings: Settings, samples: int) -> int:
+    config = settings.config
+    by_epochs = math.ceil(samples * (config.max_epochs or 1) / settings.global_batch_size)
+    if config.max_steps and config.max_epochs:
+        return min(config.max_steps, by_epochs)
+    return config.max_steps or by_epochs
+
+
+def _check_memory(settings: Settings, inventory: Inventory, layout: Layout) -> None:
+    node_host, device = minimum_memory(settings, inventory, layout)
     limit, source = host_limit(resident_bytes() * layout.ranks_per_node)
-    if need.node_host_bytes > limit:
+    if node_host > limit:
         logger.warning(
             "This run will not fit in host memory: without its activations it needs about %s on this node, more than "
             "the %s %s. %s",
-            *(in_gib(need.node_host_bytes), in_gib(limit), source, _REMEDY),
+            in_gib(node_host),
+            in_gib(limit),
+            source,
+            _REMEDY,
         )
-    if layout.device_bytes and need.peaks[DEVICE] > layout.device_bytes:
+    if layout.device_bytes and device > layout.device_bytes:
         logger.warning(
             "This run will not fit on the device: without its activations a rank needs about %s, and it has %s. %s",
-            *(in_gib(need.peaks[DEVICE]), in_gib(layout.device_bytes), _REMEDY),
+            in_gib(device),
+            in_gib(layout.device_bytes),
+            _REMEDY,
         )
 
 
-def _check_disk(need: Estimate, most: int, folder: Path) -> None:
-    # The checkpoints' folder may be a link to another disk.
+def _check_disk(sizes: FileSizes, folder_bytes: int, folder: Path) -> None:
+    """Warn unless the disk has room for what `folder` still lacks of `folder_bytes`, and for one more checkpoint."""
     checkpoint_dir = CheckpointDir(folder / FOLDER_NAME)
     stored = len(checkpoint_dir.steps())
-    written = stored * need.state_bytes + bool(stored) * need.frozen_bytes
-    to_come = max(most - written, min(most, need.state_bytes))
+    written = stored * sizes.state_bytes + sizes.frozen_bytes if stored else 0
+    to_come = max(folder_bytes - written, min(folder_bytes, sizes.state_bytes))
+    # The checkpoints' folder may be a link to another disk.
     free = shutil.disk_usage(checkpoint_dir.path if checkpoint_dir.path.exists() else folder).free
     if to_come > free:
         logger.warning(
             "This run will not fit on the disk: its checkpoints, of %s each, and its final model need about %s more in "
             "%s, and %s is free. Make room, lower --checkpoint.keep, or choose another --output_dir.",
-            *(in_gib(need.state_bytes + need.frozen_bytes), in_gib(to_come), folder, in_gib(free)),
+            in_gib(sizes.checkpoint_bytes),
+            in_gib(to_come),
+            folder,
+            in_gib(free),
         )

@@ -1,4 +1,4 @@
-"""Trace a task's own loss and its backward pass on hollow networks."""
+"""Trace a task's own loss and its backward pass on networks of fake tensors."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -25,90 +25,110 @@ _FIRST_STEPS = 100
 def trace_passes(
     task: Task, networks: Mapping[str, nn.Module], inventory: Inventory, settings: Settings, *, on_cpu: bool
 ) -> list[list[Stretch]]:
-    """One micro-batch of each turn. The networks are of no other use afterwards."""
-    hollow, module, config = FakeTensorTracker(), TaskModule(task, networks), settings.config
-    _hollow_out(module, hollow, settings.dtype)
+    """Trace one micro-batch of each kind of turn. The networks are of no other use afterwards."""
+    config = settings.config
+    tracker = FakeTensorTracker()
+    module = TaskModule(task, networks)
+    _make_fake(module, tracker, settings.dtype)
     parameters = {key: parameter for key, (parameter, _) in module.keyed_parameters().items()}
     for key, parameter in parameters.items():
-        parameter.requires_grad_(inventory.weights[key].trained)
-    trained = tuple(name for name in networks if inventory.numels(trained=True, network=name))
-    offloader = _Offloader(hollow)
+        parameter.requires_grad_(inventory.parameters[key].trained)
+    trained_networks = tuple(name for name in networks if inventory.numels(trained=True, network=name))
+    offloader = _Offloader(tracker)
     enable_recomputation(task, networks, config, offloader.stash)
-    first_steps: dict[tuple[str, ...], int] = {}
-    for number in range(min(_FIRST_STEPS, config.max_steps or _FIRST_STEPS)):
-        for turn in task.turns(number) or [trained]:
-            first_steps.setdefault(tuple(turn), number)
+
     passes = []
-    for turn, number in first_steps.items():
-        for key, weight in inventory.weights.items():
-            parameters[key].requires_grad_(weight.trained and weight.network in turn)
+    for turn, number in _first_step_of_each_turn(task, trained_networks, config.max_steps).items():
+        for key, shape in inventory.parameters.items():
+            parameters[key].requires_grad_(shape.trained and shape.network in turn)
         for name, network in networks.items():
             network.train(name in turn)
         task.begin_step(Step(number, config.seed, turn))
         batch = task.largest_batch(settings.micro_batch_size)
+        trained = [parameter for parameter in parameters.values() if parameter.requires_grad]
         with nullcontext() if on_cpu else _fused_attention():
-            passes.append(_trace(module, batch, hollow, [each for each in parameters.values() if each.requires_grad]))
-    return passes if on_cpu else [[offloader.with_rounding(stretch) for stretch in each] for each in passes]
+            passes.append(_trace(module, batch, tracker, trained))
+    if on_cpu:
+        return passes
+    return [offloader.with_rounding(stretches) for stretches in passes]
+
+
+def _first_step_of_each_turn(
+    task: Task, default_turn: tuple[str, ...], max_steps: int | None
+) -> dict[tuple[str, ...], int]:
+    first_steps: dict[tuple[str, ...], int] = {}
+    for number in range(min(_FIRST_STEPS, max_steps or _FIRST_STEPS)):
+        for turn in task.turns(number) or [default_turn]:
+            first_steps.setdefault(tuple(turn), number)
+    return first_steps
 
 
 @dataclass
 class _Offloader:
     """Offloads activations, and notes what torch's allocator would pin for them."""
 
-    hollow: FakeTensorTracker
+    tracker: FakeTensorTracker
     stashed_bytes: int = 0
     rounding_bytes: int = 0
 
     def stash(self, tensor: torch.Tensor) -> Stashed:
         stashed = to_host(tensor)
         if stashed[0] is not tensor and tensor.nbytes:
-            self.hollow.set_aside(stashed[0])
+            self.tracker.mark_offloaded(stashed[0])
+            next_power_of_two = 1 << (tensor.nbytes - 1).bit_length()
             self.stashed_bytes += tensor.nbytes
-            self.rounding_bytes += (1 << (tensor.nbytes - 1).bit_length()) - tensor.nbytes
+            self.rounding_bytes += next_power_of_two - tensor.nbytes
         return stashed
 
-    def with_rounding(self, stretch: Stretch) -> Stretch:
-        rounding = stretch.offloaded_bytes * self.rounding_bytes // max(1, self.stashed_bytes)
-        return replace(stretch, rounding_bytes=rounding)
+    def with_rounding(self, stretches: Sequence[Stretch]) -> list[Stretch]:
+        """The stretches, each with its share of the allocator's rounding."""
+        rounded = []
+        for stretch in stretches:
+            rounding = stretch.offloaded_bytes * self.rounding_bytes // max(1, self.stashed_bytes)
+            rounded.append(replace(stretch, rounding_bytes=rounding))
+        return rounded
 
 
-def _hollow_out(root: nn.Module, hollow: FakeTensorTracker, dtype: torch.dtype) -> None:
-    """In the dtypes that the engine gives them. Tied parameters stay tied."""
-    twins = {
-        each: nn.Parameter(hollow.like(each, dtype if each.is_floating_point() else None), each.requires_grad)
-        for each in root.parameters()
-    }
+def _make_fake(root: nn.Module, tracker: FakeTensorTracker, dtype: torch.dtype) -> None:
+    """Replace parameters and meta buffers with fake tensors, in the dtypes that the engine gives them. Ties stay."""
+    fakes = {}
+    for parameter in root.parameters():
+        fake = tracker.fake_like(parameter, dtype if parameter.is_floating_point() else None)
+        fakes[parameter] = nn.Parameter(fake, parameter.requires_grad)
     for module in root.modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            module._parameters[name] = twins[parameter]
+            module._parameters[name] = fakes[parameter]
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer.is_meta:
-                module._buffers[name] = hollow.like(buffer, dtype if name.startswith("running_") else None)
+                module._buffers[name] = tracker.fake_like(buffer, dtype if name.startswith("running_") else None)
 
 
-def _trace(module: TaskModule, batch: Any, hollow: FakeTensorTracker, trained: Sequence[nn.Parameter]) -> list[Stretch]:
+def _trace(
+    module: TaskModule, batch: Any, tracker: FakeTensorTracker, trained: Sequence[nn.Parameter]
+) -> list[Stretch]:
+    """Run the forward and backward pass, and record the memory up to each finished gradient."""
     stretches = []
 
     def take_gradient(parameter: torch.Tensor) -> None:
-        peak = hollow.take_peak()
+        peak = tracker.take_peak()
         parameter.grad = None
-        stretches.append(Stretch(peak, hollow.live_bytes, parameter.numel(), hollow.take_peak_aside()))
+        stretches.append(Stretch(peak, tracker.live_bytes, parameter.numel(), tracker.take_offloaded_peak()))
 
     hooks = [parameter.register_post_accumulate_grad_hook(take_gradient) for parameter in trained]
-    hollow.take_peak()
+    tracker.take_peak()
     for leaf in tree_leaves(batch):
         if isinstance(leaf, torch.Tensor):
-            hollow.count(leaf)
-    with hollow:
+            tracker.track(leaf)
+    with tracker:
         module(batch).backward()
     for hook in hooks:
         hook.remove()
-    return [*stretches, Stretch(hollow.take_peak(), hollow.live_bytes, 0, hollow.take_peak_aside())]
+    return [*stretches, Stretch(tracker.take_peak(), tracker.live_bytes, 0, tracker.take_offloaded_peak())]
 
 
 @contextmanager
 def _fused_attention() -> Iterator[None]:
-    """With dropout the CPU's attention keeps the whole matrix of scores, and a GPU's does not."""
+    """Turn attention dropout off: with it the CPU keeps the whole matrix of scores, and a GPU does not."""
     attend = functional.scaled_dot_product_attention
 
     def without_dropout(query: Any, key: Any, value: Any, attn_mask: Any = None, *others: Any, **named: Any) -> Any:

@@ -6,13 +6,16 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 from transformers import LlamaConfig
 
-from cases import RunLog, train_here
+from cases import RunLog, train_here, words
 from dstrainer import UserError
 from dstrainer.cli import command_parser
 from dstrainer.cli.train import parse_job
 from dstrainer.plan import startup_check
+from dstrainer.plan.parameter_shapes import take_inventory
+from dstrainer.plan.planner import Hardware, make_plan
 from dstrainer.utils.host_memory import host_limit
 from dstrainer.utils.sizes import GIB, parse_size
 from duel_task import DUEL
@@ -87,9 +90,9 @@ def test_it_names_the_fastest_preset_that_fits_in_a_command_that_parses(large):
     assert plan_of(options | {"device_memory": "80GB"})["fastest"] == "zero2"
     tight = plan_of(options | {"device_memory": "6GiB"})
     assert tight["fastest"] == "zero2_offload" and not tight["presets"]["zero3"]["fits"]
-    words = shlex.split(tight["command"])
-    assert words[:6] == ["deepspeed", "--num_gpus", "2", "--module", "dstrainer", "train"]
-    _, config, _ = parse_job(command_parser("train"), words[6:])
+    command = shlex.split(tight["command"])
+    assert command[:6] == ["deepspeed", "--num_gpus", "2", "--module", "dstrainer", "train"]
+    _, config, _ = parse_job(command_parser("train"), command[6:])
     assert (config.deepspeed, config.output_dir) == ("zero2_offload", "my run")
     assert "No preset fits" in plan_text(options | {"device_memory": "100MiB"})
 
@@ -141,6 +144,34 @@ def test_a_limit_of_an_enclosing_cgroup_counts(tmp_path, monkeypatch, group, mou
     assert host_limit(0, tmp_path) == (8000 * 1024, "that is available")
     (tmp_path / "groups/job" / file).write_text("5000\n")
     assert host_limit(0, tmp_path) == (5000, f"that {tmp_path}/groups/job/{file} allows")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"deepspeed": "zero2"},
+        {"deepspeed": "zero2_offload", "ema.decay": 0.99},
+        {"deepspeed": "zero2_offload", "lean_offload": False, "optimizer.name": "adamw"},
+        {"deepspeed": "zero3", "precision": "fp32", "ema.decay": 0.99, "ema.placement": "sharded"},
+        {"deepspeed": "zero3_offload_all", "accelerator": "cpu"},
+    ],
+    ids=lambda options: "-".join(map(str, options.values())),
+)
+def test_the_start_up_formula_counts_the_state_and_stays_below_the_plans_peak(large, options):
+    parsed, config, _ = parse_job(command_parser("plan"), words(large | options))
+    plan = make_plan(parsed.task, config, Hardware(4, 4, parsed.accelerator, None, None))
+    node_host, device = startup_check.minimum_memory(plan.settings, plan.inventory, plan.layout)
+    assert node_host <= plan.estimate.node_host_bytes
+    assert device <= plan.estimate.peaks["device"]
+    state = sum(plan.estimate.parts[place, part] for place in ("host", "device") for part in ("masters", "moments"))
+    assert node_host / 4 + device > state + plan.layout.process_bytes
+
+
+def test_a_sparse_buffer_does_not_stop_the_start_up_check():
+    parsed, config, _ = parse_job(command_parser("train"), words(TOY))
+    network = torch.nn.Linear(2, 2)
+    network.register_buffer("adjacency", torch.eye(2).to_sparse(), persistent=False)
+    assert take_inventory(parsed.task, {"model": network}, config).buffer_bytes == 0
 
 
 def test_train_warns_before_it_loads_a_model_that_fits_neither_memory_nor_disk(large, tmp_path):
