@@ -1,5 +1,6 @@
 """Find the parts of a model, in a folder or on the hub, without loading them."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -76,7 +77,7 @@ class Component:
 
     def folder(self, *patterns: str) -> Path:
         """From the hub, the files that match a pattern are fetched first."""
-        path = Path(self.repository).expanduser()
+        path = Path(os.path.expanduser(self.repository))  # noqa: PTH111 (Path's method raises for an unknown user)
         if path.is_dir():
             return path / self.subfolder
         if path.exists() or self.repository.startswith(("/", ".", "~")) or self.repository.count("/") > 1:
@@ -152,6 +153,9 @@ class Component:
     def loading(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, SafetensorError) as error:
+        except (ImportError, OSError, RuntimeError, ValueError, SafetensorError) as error:
+            # Under ZeRO-3, transformers raises a RuntimeError for a misshapen tensor even when asked only to report it.
+            if isinstance(error, RuntimeError) and "size mismatch" not in str(error):
+                raise
             reason = " ".join(str(error).split())[:600]
             raise UserError(f"{self}: cannot load its {what}. {reason}") from None

@@ -3,12 +3,14 @@
 import gzip
 import math
 import random
+import shutil
 import tarfile
 from collections import Counter
 
 import pytest
 import torch
 from diffusers import AutoencoderKL
+from safetensors.torch import load_file, save_file
 from torch.nn.functional import mse_loss
 
 from cases import RunLog, train_all, train_here
@@ -156,6 +158,21 @@ def test_layouts_agree_and_an_8_bit_run_resumes_and_transfers_motion(demo, tmp_p
     )
     frames = frames_in(tmp_path / "a.mp4")
     assert len(frames) == 9 and abs(frames[0] / 1 - frames_in(still)[0]).mean() < 3
+
+
+@pytest.mark.parametrize("preset", ["zero2", "zero3"])
+def test_a_misshapen_tensor_of_the_dinov2_is_named(demo, tmp_path, preset):
+    folder = shutil.copytree(demo / "dinov2", tmp_path / "dinov2")
+    weights = load_file(folder / "model.safetensors")
+    save_file(weights | {"layernorm.weight": torch.ones(3)}, folder / "model.safetensors")
+    job = as_run("Motion", options_of(demo, model=str(folder)), deepspeed=preset, output_dir=tmp_path / "run")
+    with pytest.raises(UserError, match=r"--task\.model.*layernorm\.weight"):
+        train_here(job)
+
+
+def test_a_model_in_the_home_of_an_unknown_user_is_refused(demo):
+    with pytest.raises(UserError, match=r"--task\.model ~no-such-user/dino is not a folder"):
+        built(task_of(demo, model="~no-such-user/dino"))
 
 
 @needs_real_clips
