@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dstrainer.data.text.files import MAX_LINE_CHARS, line_error, read_lines
+from dstrainer.data.lines import MAX_LINE_CHARS, line_error, read_lines
 
 MAX_DEPTH = 64
 _TOO_DEEP = f"it nests deeper than {MAX_DEPTH} levels. Flatten the row."

@@ -6,7 +6,7 @@ import pytest
 
 from cases import RunLog, train_here
 from dstrainer import UserError
-from dstrainer.data.text.row_formats import read_records
+from dstrainer.data.text.file_types import read_records
 from dstrainer.data.video.manifest import read_rows
 from dstrainer.tasks import CausalLM, VideoFlow
 from videos import as_run, wan_options

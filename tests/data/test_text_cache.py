@@ -87,7 +87,7 @@ def test_a_cut_or_damaged_entry_is_rebuilt(path, caplog):
     for damaged in cuts + [flipped(sound, position) for position in (0, 7000, -30, -16, -9, -1)]:
         caplog.clear()
         entry.write_bytes(damaged)
-        entry.with_suffix(".killed.partial").touch()
+        entry.with_name(f".{entry.name}.killed.partial").touch()
         assert column(load(path)) == IDS
         assert "is being rebuilt" in caplog.text
         assert entries(path.parent) == [entry]

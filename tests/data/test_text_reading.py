@@ -5,9 +5,9 @@ import tracemalloc
 
 import pytest
 
-from dstrainer.data import json_rows
-from dstrainer.data.text import files
-from dstrainer.data.text.row_formats import PASSAGE_CHARS, read_records
+from dstrainer.data import json_rows, lines
+from dstrainer.data.text.file_types import read_records
+from dstrainer.data.text.records import PASSAGE_CHARS
 from dstrainer.errors import UserError
 from text_loading import column, load, spacing_tokenizer, write_jsonl
 
@@ -129,7 +129,7 @@ def test_bad_utf16_is_named_by_line_far_into_a_file(tmp_path):
 
 
 def test_the_line_limit_holds_for_rows_but_not_for_a_packed_document(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_LINE_CHARS", 10)
+    monkeypatch.setattr(lines, "MAX_LINE_CHARS", 10)
     path = tmp_path / "data.txt"
     path.write_text("a" * 10 + "\n" + "b" * 11 + "\n")
     with pytest.raises(UserError, match="line 2: it is longer than 10 characters"):

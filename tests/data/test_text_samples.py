@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import ByT5Tokenizer
 
-from dstrainer.data.text import row_formats
+from dstrainer.data.text import records
 from dstrainer.errors import UserError
 from text_loading import column, load, smollm_tokenizer, spacing_tokenizer, trained_runs, write_jsonl
 
@@ -56,7 +56,7 @@ def test_a_tokenizer_written_in_python_serves_for_text(tmp_path):
 
 @pytest.mark.parametrize("make_tokenizer", [smollm_tokenizer, spacing_tokenizer])
 def test_a_long_document_has_the_tokens_of_one_call(tmp_path, monkeypatch, make_tokenizer):
-    monkeypatch.setattr(row_formats, "PASSAGE_CHARS", 300)
+    monkeypatch.setattr(records, "PASSAGE_CHARS", 300)
     tokenizer, text = make_tokenizer(), (topics["formatstrings"] + topics["assignment"]).strip()
     expected = [*tokenizer.encode(text, verbose=False), tokenizer.eos_token_id]
     path = tmp_path / "data.txt"

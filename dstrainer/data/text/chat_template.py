@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dstrainer.data.text.row_formats import Chat, RowError
+from dstrainer.data.text.records import Chat, RowError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -10,9 +10,10 @@ import torch
 from torch.utils.data import Dataset
 from tqdm import tqdm
 
+from dstrainer.data.text.file_types import file_type, read_records
 from dstrainer.data.text.files import file_digest, find_files
 from dstrainer.data.text.packing import Tally, one_sample_a_row, packed_samples
-from dstrainer.data.text.row_formats import IGNORED_LABEL, Tokens, is_plain_text, read_records
+from dstrainer.data.text.records import IGNORED_LABEL, Tokens
 from dstrainer.data.text.token_cache import CacheEntry, cached_samples
 from dstrainer.data.text.tokenize import tokenize, tokenizer_digest
 from dstrainer.errors import UserError
@@ -80,7 +81,8 @@ def load_text(
             if file_digest(file) != digest:
                 raise UserError(f"{option}: {file} changed while it was read. Run again once it is complete.")
 
-    key = [digests, list(map(is_plain_text, files)), tokenizer_digest(tokenizer), seq_len, pack, vocab_size]
+    type_tags = [file_type(file).cache_tag for file in files]
+    key = [digests, type_tags, tokenizer_digest(tokenizer), seq_len, pack, vocab_size]
     if encoding:
         key.append(encoding)
     entry = cached_samples(cache_dir, key, samples)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dstrainer.data.text.row_formats import Tokens
+from dstrainer.data.text.records import Tokens
 
 _NOTHING = Tokens(np.empty(0, dtype=np.int64), np.empty(0, dtype=bool))
 

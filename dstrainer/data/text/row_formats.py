@@ -1,135 +1,120 @@
-"""Turn the lines of data files into checked records, ready for the tokenizer."""
+"""The layouts that a row of a text data set can have, and the parser of each."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from dstrainer.data.json_rows import read_json_values
-from dstrainer.data.text.files import line_error, read_document, read_lines
-
-IGNORED_LABEL = -100
-PASSAGE_CHARS = 32_768
+from dstrainer.data.lines import line_error
+from dstrainer.data.text.records import (
+    IGNORED_LABEL,
+    Chat,
+    Completion,
+    Content,
+    Passage,
+    Record,
+    RowError,
+    Tokens,
+    split_document,
+)
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
-_FORMS = '"text", "messages", "prompt" with "completion", or "input_ids"'
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# The last place where tokenizers start a new token whatever came before: a lone space or line feed between words.
-_LAST_WORD_BOUNDARY = re.compile(r".*(?:\S(?= \S)|\S\n(?=\w))", re.DOTALL)
+
+# Takes a row's fields that are not null. Returns the content and about its length in characters, or raises RowError.
+RowParser = Callable[[dict[str, Any]], tuple[Content, int]]
 
 
-class RowError(Exception):
-    """What is wrong with one row, and the remedy. Whoever catches it adds the file and line."""
+def _parse_text(fields: dict[str, Any]) -> tuple[Content, int]:
+    text = _string(fields, "text")
+    return Passage(text, first=True, last=True), len(text)
 
 
-@dataclass(frozen=True)
-class Passage:
-    """A document, or one part of a long one."""
-
-    text: str
-    first: bool
-    last: bool
+def _parse_messages(fields: dict[str, Any]) -> tuple[Content, int]:
+    return _chat(fields, context=[], turns=_messages(fields, "messages"))
 
 
-@dataclass(frozen=True)
-class Completion:
-    prompt: str
-    completion: str
+def _parse_prompt_and_completion(fields: dict[str, Any]) -> tuple[Content, int]:
+    if isinstance(fields["prompt"], list):
+        return _chat(fields, context=_messages(fields, "prompt"), turns=_messages(fields, "completion"))
+    prompt = _string(fields, "prompt")
+    completion = _string(fields, "completion")
+    return Completion(prompt, completion), len(prompt) + len(completion)
 
 
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] | None
-    trained_turns: list[int]
+def _parse_input_ids(fields: dict[str, Any]) -> tuple[Content, int]:
+    ids = _integers(fields, "input_ids")
+    attended = np.ones(len(ids), dtype=bool)
+    if "attention_mask" in fields:
+        attended = _mask(fields, "attention_mask")
+    positions = np.flatnonzero(attended)
+    if (np.diff(positions) > 1).any():
+        raise RowError('"attention_mask" has a 0 between two 1s. Only padding at either end can be masked.')
+
+    trained = np.ones(len(ids), dtype=bool)
+    if "labels" in fields:
+        labels = _integers(fields, "labels")
+        trained = labels != IGNORED_LABEL
+        if (labels != ids)[trained & attended].any():
+            raise RowError(f'each of "labels" must be {IGNORED_LABEL} or the id at its place. Do not shift them.')
+    for key in _LOSS_MASKS:
+        if key in fields:
+            trained &= _mask(fields, key)
+    return Tokens(ids[attended], trained[attended]), len(ids)
 
 
-@dataclass(frozen=True)
-class Tokens:
-    """Token ids, and for each whether it carries loss. `last` is false while their document goes on."""
+# From the keys that identify a layout to its parser. A row has a layout if, of all keys in this table, it has exactly
+# that layout's. Name a new layout in `_LAYOUT_NAMES` too.
+ROW_LAYOUTS: dict[tuple[str, ...], RowParser] = {
+    ("text",): _parse_text,
+    ("messages",): _parse_messages,
+    # Many chat sets repeat the first question as "prompt".
+    ("messages", "prompt"): _parse_messages,
+    ("prompt", "completion"): _parse_prompt_and_completion,
+    ("input_ids",): _parse_input_ids,
+}
+_LAYOUT_NAMES = '"text", "messages", "prompt" with "completion", or "input_ids"'
 
-    ids: np.ndarray
-    trained: np.ndarray
-    last: bool = True
-
-
-Content = Passage | Completion | Chat | Tokens
-
-
-class Record(NamedTuple):
-    path: Path
-    line: int
-    content: Content
-    # About its length in characters, which bounds the memory of a batch.
-    size: int
+_LAYOUT_KEYS = list(dict.fromkeys(chain.from_iterable(ROW_LAYOUTS)))
+_PARSERS = {frozenset(keys): parser for keys, parser in ROW_LAYOUTS.items()}
 
 
-def is_plain_text(path: Path) -> bool:
-    return path.suffix.lower() == ".txt"
+def parse_rows(path: Path, rows: Iterable[tuple[int, Any]]) -> Iterator[Record]:
+    """Turn a file's rows, each with its line number, into checked records."""
+    for line, row in rows:
+        try:
+            content, size = _parse_row(row)
+        except RowError as error:
+            raise line_error(path, line, error) from None
+        if isinstance(content, Passage):
+            yield from split_document(path, [(line, content.text)])
+        else:
+            yield Record(path, line, content, size)
 
 
-def read_records(path: Path, *, pack: bool, encoding: str | None = None) -> Iterator[Record]:
-    if not is_plain_text(path):
-        for line, row in read_json_values(path, encoding):
-            try:
-                yield from _parse_row(path, line, row)
-            except RowError as error:
-                raise line_error(path, line, error) from None
-    elif pack:
-        yield from _passages(path, read_document(path, encoding))
-    else:
-        for numbered_line in read_lines(path, encoding, "Split it, or turn packing on."):
-            yield from _passages(path, [numbered_line])
-
-
-def _passages(path: Path, parts: Iterable[tuple[int, str]]) -> Iterator[Record]:
-    """One document in passages of bounded size, because a tokenizer needs some 100 bytes for each character."""
-    text, line, first = "", 0, True
-    for number, part in parts:
-        line = line or number
-        text += part
-        start = 0
-        while len(text) - start > PASSAGE_CHARS:
-            boundary = _LAST_WORD_BOUNDARY.match(text, start, start + PASSAGE_CHARS)
-            end = boundary.end() if boundary else start + PASSAGE_CHARS
-            yield Record(path, line, Passage(text[start:end], first, last=False), end - start)
-            start, line, first = end, number, False
-        text = text[start:]
-    if line:
-        yield Record(path, line, Passage(text, first, last=True), len(text))
-
-
-def _parse_row(path: Path, line: int, row: Any) -> Iterator[Record]:
+def _parse_row(row: Any) -> tuple[Content, int]:
     if not isinstance(row, dict):
-        raise RowError(f"a row must be a JSON object with {_FORMS}, not {_shown(row)}.")
+        raise RowError(f"a row must be a JSON object with {_LAYOUT_NAMES}, not {_shown(row)}.")
     # Tables exported as JSON write null in the columns that a row does not use.
     fields = {key: value for key, value in row.items() if value is not None}
-    keys = [key for key in ("text", "messages", "prompt", "completion", "input_ids") if key in fields]
-    match keys:
-        case ["text"]:
-            yield from _passages(path, [(line, _string(fields, "text"))])
-        case ["input_ids"]:
-            yield Record(path, line, _parse_ids(fields), len(fields["input_ids"]))
-        # Many chat sets repeat the first question as "prompt".
-        case ["messages"] | ["messages", "prompt"]:
-            yield Record(path, line, *_parse_chat(fields, [], _messages(fields, "messages")))
-        case ["prompt", "completion"] if isinstance(fields["prompt"], list):
-            yield Record(path, line, *_parse_chat(fields, _messages(fields, "prompt"), _messages(fields, "completion")))
-        case ["prompt", "completion"]:
-            prompt, completion = _string(fields, "prompt"), _string(fields, "completion")
-            yield Record(path, line, Completion(prompt, completion), len(prompt) + len(completion))
-        case [] | ["prompt"] | ["completion"]:
-            raise RowError(f"a row needs {_FORMS}. This one has values for {_shown(list(fields))}: rename or add keys.")
-        case _:
-            raise RowError(f"the row is ambiguous, as it has {_shown(keys)}. Keep only one of {_FORMS}.")
+    keys = [key for key in _LAYOUT_KEYS if key in fields]
+    if parser := _PARSERS.get(frozenset(keys)):
+        return parser(fields)
+    is_incomplete = any(layout.issuperset(keys) for layout in _PARSERS)
+    if is_incomplete:
+        raise RowError(
+            f"a row needs {_LAYOUT_NAMES}. This one has values for {_shown(list(fields))}: rename or add keys."
+        )
+    raise RowError(f"the row is ambiguous, as it has {_shown(keys)}. Keep only one of {_LAYOUT_NAMES}.")
 
 
 def _shown(value: Any) -> str:
+    """The value as JSON, shortened for a message."""
     text = json.dumps(value)
     return text if len(text) <= 80 else text[:77] + "..."
 
@@ -146,18 +131,17 @@ def _refuse_surrogates(text: str) -> None:
         raise RowError(f"the text has the lone surrogate {half[0]!a}, which is half a character. Remove it.")
 
 
-def _parse_chat(fields: dict[str, Any], context: list[dict], turns: list[dict]) -> tuple[Chat, int]:
+def _chat(fields: dict[str, Any], context: list[dict], turns: list[dict]) -> tuple[Chat, int]:
     """The chat, with loss on the assistant's part of `turns` only, and its size."""
     tools = fields.get("tools") or None
     if tools is not None and not _is_list_of(tools, dict):
         raise RowError(f'"tools" must be a list of JSON objects, not {_shown(tools)}.')
     text = json.dumps([context, turns, tools], ensure_ascii=False)
     _refuse_surrogates(text)
-    trained = [
-        index
-        for index, message in enumerate(turns, start=len(context))
-        if message["role"] == "assistant" and message.get("weight") != 0
-    ]
+    trained = []
+    for index, message in enumerate(turns, start=len(context)):
+        if message["role"] == "assistant" and message.get("weight") != 0:
+            trained.append(index)
     return Chat(context + turns, tools, trained), len(text)
 
 
@@ -172,7 +156,9 @@ def _messages(fields: dict[str, Any], key: str) -> list[dict[str, Any]]:
 
 
 def _parse_message(message: dict[str, Any], name: str) -> dict[str, Any]:
-    role, content = message.get("role"), message.get("content")
+    """Check a message, and make its content one string. `name` says which message it is in errors."""
+    role = message.get("role")
+    content = message.get("content")
     if role not in _ROLES:
         raise RowError(f'{name} has the "role" {_shown(role)}. Use one of {", ".join(_ROLES)}.')
     if message.get("weight") not in (None, 0, 1):
@@ -186,27 +172,14 @@ def _parse_message(message: dict[str, Any], name: str) -> dict[str, Any]:
     return message | {"content": content}
 
 
-def _parse_ids(fields: dict[str, Any]) -> Tokens:
-    ids = _integers(fields, "input_ids")
-    trained = np.ones(len(ids), dtype=bool)
-    real = _mask(fields, "attention_mask") if "attention_mask" in fields else trained.copy()
-    if real.any() and np.ptp(np.flatnonzero(real)) + 1 != real.sum():
-        raise RowError('"attention_mask" has a 0 between two 1s. Only padding at either end can be masked.')
-    if "labels" in fields:
-        labels = _integers(fields, "labels")
-        trained = labels != IGNORED_LABEL
-        if (labels != ids)[trained & real].any():
-            raise RowError(f'each of "labels" must be {IGNORED_LABEL} or the id at its place. Do not shift them.')
-    for key in _LOSS_MASKS:
-        if key in fields:
-            trained &= _mask(fields, key)
-    return Tokens(ids[real], trained[real])
-
-
 def _integers(fields: dict[str, Any], key: str, *other_kinds: type) -> np.ndarray:
+    """A field that has one integer for each of the row's `input_ids`."""
     values = fields[key]
-    if not _is_list_of(values, int, *other_kinds):
-        odd = next(v for v in values if type(v) not in (int, *other_kinds)) if isinstance(values, list) else values
+    kinds = (int, *other_kinds)
+    if not _is_list_of(values, *kinds):
+        odd = values
+        if isinstance(values, list):
+            odd = next(value for value in values if type(value) not in kinds)
         raise RowError(f'"{key}" has {_shown(odd)}. It must be a flat list of whole numbers, such as [1, 0].')
     if len(values) != len(fields["input_ids"]):
         raise RowError(f'"{key}" has {len(values)} values and "input_ids" {len(fields["input_ids"])}. Make them equal.')

@@ -10,10 +10,8 @@ An entry is one file of four parts:
 
 import json
 import logging
-import os
 import struct
 import tempfile
-import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -25,8 +23,9 @@ import xxhash
 from filelock import AcquireReturnProxy, Timeout
 
 from dstrainer.data.text.packing import Tally
-from dstrainer.data.text.row_formats import Tokens
+from dstrainer.data.text.records import Tokens
 from dstrainer.errors import UserError
+from dstrainer.utils.atomic_files import atomic_write
 from dstrainer.utils.disk_cache import cache_root
 from dstrainer.utils.folder_lock import lease
 
@@ -118,7 +117,8 @@ def cached_samples(cache_dir: Path | None, key: object, source: SampleSource) ->
                 return entry
             if path.exists():
                 logger.warning("The token cache %s is damaged, and is being rebuilt.", path)
-            _write_atomically(path, source)
+            with atomic_write(path, locked=True) as file, tempfile.TemporaryFile(dir=path.parent) as index:
+                _write_entry(file, index, source)
             return CacheEntry(path)
     except OSError as error:
         raise UserError(
@@ -141,21 +141,6 @@ def _acquire(path: Path) -> AcquireReturnProxy:
     except Timeout:
         logger.info("Waiting for another process to tokenise the same data (it holds %s).", path)
         return lock.acquire()
-
-
-def _write_atomically(path: Path, source: SampleSource) -> None:
-    for left_by_killed_run in path.parent.glob(f"{path.stem}.*.partial"):
-        left_by_killed_run.unlink(missing_ok=True)
-    # A name of its own, because some network file systems do not share locks between nodes.
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as index:
-            _write_entry(file, index, source)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _write_entry(file: BinaryIO, index: BinaryIO, source: SampleSource) -> None:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
+from dstrainer.data.lines import line_error
 from dstrainer.data.text.chat_template import ChatRenderer, RenderedChat
-from dstrainer.data.text.files import line_error
-from dstrainer.data.text.row_formats import Chat, Completion, Passage, Record, RowError, Tokens
+from dstrainer.data.text.records import Chat, Completion, Passage, Record, RowError, Tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -1,0 +1,58 @@
+"""The file types of a text data set, and the reader of each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from dstrainer.data.json_rows import read_json_values
+from dstrainer.data.lines import read_document, read_lines
+from dstrainer.data.text.records import Record, split_document
+from dstrainer.data.text.row_formats import parse_rows
+
+
+class Reader(Protocol):
+    """Yields a file's records in order. A reader of rows hands them to `parse_rows`, as `_read_json` does."""
+
+    def __call__(self, path: Path, *, pack: bool, encoding: str | None) -> Iterator[Record]: ...
+
+
+@dataclass(frozen=True)
+class FileType:
+    read: Reader
+    # Stands for the reader in the token cache's key, since two readers make different samples of the same bytes. Give a
+    # new type its name. Changing a tag orphans the entries that users have.
+    cache_tag: bool | str
+
+
+def _read_plain_text(path: Path, *, pack: bool, encoding: str | None) -> Iterator[Record]:
+    """With packing the file is one document, and without it each line is one."""
+    if pack:
+        yield from split_document(path, read_document(path, encoding))
+    else:
+        for numbered_line in read_lines(path, encoding, "Split it, or turn packing on."):
+            yield from split_document(path, [numbered_line])
+
+
+def _read_json(path: Path, *, pack: bool, encoding: str | None) -> Iterator[Record]:
+    return parse_rows(path, read_json_values(path, encoding))
+
+
+_PLAIN_TEXT = FileType(_read_plain_text, cache_tag=True)
+_JSON = FileType(_read_json, cache_tag=False)
+
+# By lower-case suffix. The search of folders and its messages follow this table.
+FILE_TYPES: dict[str, FileType] = {
+    ".txt": _PLAIN_TEXT,
+    ".jsonl": _JSON,
+    ".ndjson": _JSON,
+    ".json": _JSON,
+}
+
+
+def file_type(path: Path) -> FileType:
+    return FILE_TYPES[path.suffix.lower()]
+
+
+def read_records(path: Path, *, pack: bool, encoding: str | None = None) -> Iterator[Record]:
+    return file_type(path).read(path, pack=pack, encoding=encoding)

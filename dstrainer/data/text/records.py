@@ -1,0 +1,92 @@
+"""The records that every file type and row layout is read into, and that the tokenizer takes."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+IGNORED_LABEL = -100
+PASSAGE_CHARS = 32_768
+
+# The last place where tokenizers start a new token whatever came before: a lone space or line feed between words.
+_LAST_WORD_BOUNDARY = re.compile(r".*(?:\S(?= \S)|\S\n(?=\w))", re.DOTALL)
+
+
+class RowError(Exception):
+    """What is wrong with one row, and the remedy. Whoever catches it adds the file and line."""
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A document, or one part of a long one."""
+
+    text: str
+    first: bool
+    last: bool
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A prompt without loss, and its completion with loss."""
+
+    prompt: str
+    completion: str
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Messages for the model's chat template. `trained_turns` are the indices of those that carry loss."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None
+    trained_turns: list[int]
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Token ids, and for each whether it carries loss. `last` is false while their document goes on."""
+
+    ids: np.ndarray
+    trained: np.ndarray
+    last: bool = True
+
+
+Content = Passage | Completion | Chat | Tokens
+
+
+class Record(NamedTuple):
+    """Content to tokenize, with its file and line for error messages."""
+
+    path: Path
+    line: int
+    content: Content
+    # About its length in characters, which bounds the memory of a batch.
+    size: int
+
+
+def split_document(path: Path, parts: Iterable[tuple[int, str]]) -> Iterator[Record]:
+    """Cut one document, given as parts with their line numbers, into passages of bounded size.
+
+    A tokenizer needs some 100 bytes for each character, so a large document cannot go to it whole.
+    """
+    text = ""
+    first = True
+    # The line on which the next passage starts, or 0 before the first part.
+    line = 0
+    for number, part in parts:
+        line = line or number
+        text += part
+        start = 0
+        while len(text) - start > PASSAGE_CHARS:
+            boundary = _LAST_WORD_BOUNDARY.match(text, start, start + PASSAGE_CHARS)
+            end = boundary.end() if boundary else start + PASSAGE_CHARS
+            yield Record(path, line, Passage(text[start:end], first, last=False), end - start)
+            start = end
+            line = number
+            first = False
+        text = text[start:]
+    if line:
+        yield Record(path, line, Passage(text, first, last=True), len(text))
