@@ -137,7 +137,7 @@ def test_a_rank_that_is_bound_to_cpus_of_its_own_keeps_them_all(tmp_path):
     program = (
         "import os, sys, torch; rank = int(os.environ['RANK']); torch.set_num_threads(6);"
         "os.sched_getaffinity = lambda pid: set(range(6 * rank, 6 * rank + 6));"
-        "from dstrainer.zero.runtime import join_job; join_job(); print('threads', torch.get_num_threads());"
+        "from dstrainer.zero.accelerator import join_job; join_job(); print('threads', torch.get_num_threads());"
         "torch.distributed.barrier(); torch.distributed.destroy_process_group()"
     )
     from dstrainer.distributed.cpu_affinity import cpu_quotas
