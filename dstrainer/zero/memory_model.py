@@ -116,7 +116,7 @@ class Footprint:
         if self.is_lean or not self.offloaded:
             return 0
         numel = self.fragment(max(waiting))
-        return max(_FP64 * min(numel, grad_norm.window(on_cpu=self.on_cpu)), self.twin_width * numel)
+        return max(_FP64 * min(numel, grad_norm.window_size(on_cpu=self.on_cpu)), self.twin_width * numel)
 
     def _lean_state(self) -> Held:
         stages = not self.on_cpu and self.settings.accumulation > 1

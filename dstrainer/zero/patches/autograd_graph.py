@@ -1,4 +1,8 @@
-"""Read from a loss's graph which parameters its backward pass will reach, and when."""
+"""Read from a loss's autograd graph which parameters its backward pass will reach, and in which order.
+
+DeepSpeed learns of a gradient only when it arrives, so it cannot tell a late one from one that will never come.
+`reduction_order` and `leaf_modules` need to know that before the pass begins.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,26 +12,31 @@ import torch
 
 @dataclass(frozen=True)
 class BackwardPlan:
-    # The leaf tensors that get a gradient, in the order in which it becomes whole.
+    """What a backward pass will compute."""
+
+    # The leaf tensors that get a gradient, in the order in which their gradients are finished.
     leaves: list[torch.Tensor]
-    # Reentrant checkpointing builds its part of the graph only during the backward pass.
+    # False under reentrant checkpointing, which builds its part of the graph only during the backward pass.
     is_complete: bool
 
 
 def plan_backward(loss: torch.Tensor) -> BackwardPlan:
-    # Autograd runs the newest operation first, so a gradient is whole once its oldest use has run.
+    """Walk the graph of `loss` without running it."""
+    # Autograd runs the newest operation first, so a gradient is finished once its oldest use has run.
     oldest_use: dict[torch.Tensor, int] = {}
     is_complete = True
-    waiting: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
-        is_complete = is_complete and type(node).__name__ != "CheckpointFunctionBackward"
+    stack: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(stack)
+    while stack:
+        node = stack.pop()
+        if type(node).__name__ == "CheckpointFunctionBackward":
+            is_complete = False
         for child, _ in node.next_functions:
             if type(child).__name__ == "AccumulateGrad":
                 use = node._sequence_nr()
                 oldest_use[child.variable] = min(use, oldest_use.get(child.variable, use))
             elif child is not None and child not in seen:
                 seen.add(child)
-                waiting.append(child)
-    return BackwardPlan(sorted(oldest_use, key=oldest_use.__getitem__, reverse=True), is_complete)
+                stack.append(child)
+    leaves = sorted(oldest_use, key=oldest_use.__getitem__, reverse=True)
+    return BackwardPlan(leaves, is_complete)

@@ -1,7 +1,10 @@
 """Sum a step's gradients in host memory, so that each crosses the bus once and none goes back.
 
-A parameter's first gradient of a step is downloaded straight into its place. A later one is downloaded into a staging
-buffer, from which the host adds it.
+To accumulate an offloaded gradient, DeepSpeed uploads the sum so far, adds on the device, and downloads the result.
+
+We download a parameter's first gradient of a step straight into its place in the host gradient buffer. A later one is
+downloaded into a small staging buffer, from which the host adds it. A staging buffer as large as the gradient would
+spare some waits, but double its memory. `LeanOffload` is the caller.
 """
 
 import math
@@ -16,24 +19,31 @@ from torch import nn
 # the device this many times, whatever the size of the model and the number of its tensors.
 STAGING_PARTS = 24
 
+# Makes a flat host tensor of a length and a dtype.
 Allocate = Callable[[int, torch.dtype], torch.Tensor]
 
 
 class HostGradients:
-    """`sums` holds the flat host tensor for each parameter of which this rank updates a part."""
+    """Accumulates gradients that are on the host already, as in a run on the CPU.
+
+    `sums` maps each parameter of which this rank updates a part to its range of the host gradient buffer.
+    """
 
     def __init__(self, sums: Mapping[nn.Parameter, torch.Tensor]) -> None:
         self._sums = sums
         self._arrived: set[nn.Parameter] = set()
 
     def add(self, parameter: nn.Parameter, gradient: torch.Tensor) -> None:
-        """Take this rank's part of a reduced gradient. Do not write to it before `release` has let go of it."""
+        """Add this rank's part of a reduced gradient to its sum. Do not write to it until it has been released."""
         is_first = parameter not in self._arrived
         self._arrived.add(parameter)
         self._transfer(self._sums[parameter], gradient.detach(), is_first)
 
     def release(self, keep: int = 0) -> None:
-        """Let go of the gradients that were given. With `keep`, the newest stays, and others up to so many elements."""
+        """Drop the references to the gradients that were added, the oldest first, so that their memory can be reused.
+
+        If `keep` is not 0, stop when at most that many elements are left, or only the newest gradient.
+        """
 
     def finish(self) -> None:
         """Complete the sums, which the host may then read and write. The next `add` begins another step."""
@@ -50,11 +60,11 @@ class HostGradients:
             total.add_(gradient)
 
     def _wait(self) -> None:
-        """Until every transfer has reached its sum."""
+        """Wait until every transfer has reached its sum."""
 
 
 class DownloadedGradients(HostGradients):
-    """For gradients on a device. They are copied on a stream of their own, beside the backward pass."""
+    """Accumulates gradients from a device. They are copied on a stream of their own, during the backward pass."""
 
     def __init__(self, sums: Mapping[nn.Parameter, torch.Tensor], device: torch.device, allocate: Allocate) -> None:
         super().__init__(sums)
@@ -71,10 +81,11 @@ class DownloadedGradients(HostGradients):
         }
 
     def release(self, keep: int = 0) -> None:
-        # The device waits for the copy, and the host does not. With record_stream instead, a backward pass that is
-        # faster than the bus would pile up the whole gradient on the device.
-        while self._elements_in_flight > keep and len(self._in_flight) > bool(keep):
+        min_in_flight = 1 if keep else 0
+        while self._elements_in_flight > keep and len(self._in_flight) > min_in_flight:
             gradient, copied = self._in_flight.popleft()
+            # The device waits for the copy, and the host does not. With record_stream instead, a backward pass that is
+            # faster than the bus would pile up the whole gradient on the device.
             torch.accelerator.current_stream().wait_event(copied)
             self._elements_in_flight -= len(gradient)
 
@@ -99,6 +110,8 @@ class DownloadedGradients(HostGradients):
 
 @dataclass
 class _StagingBuffer:
+    """Host memory into which gradients are downloaded, one behind the other."""
+
     memory: torch.Tensor
     used: int = 0
     # Each range of a sum, with the range of `memory` that is to be added to it.
@@ -107,6 +120,7 @@ class _StagingBuffer:
     filled: torch.Event | None = None
 
     def add_pending(self) -> None:
+        """Add the contents to the sums and empty the buffer. Its copies must have ended."""
         for total, gradient in self.pending:
             total.add_(gradient)
         self.pending.clear()
@@ -125,25 +139,27 @@ class _Staging:
     buffers: list[_StagingBuffer] = field(default_factory=list)
 
     def download(self, total: torch.Tensor, gradient: torch.Tensor) -> None:
+        """Start copying a gradient that is to be added to `total`, in as many pieces as it takes."""
         if not self.buffers:
             self.buffers = [_StagingBuffer(self.allocate(self.length, total.dtype)) for _ in range(2)]
         start = 0
         while start < len(gradient):
             buffer = self._buffer_with_room()
             stop = min(len(gradient), start + self.length - buffer.used)
-            landing = buffer.memory.narrow(0, buffer.used, stop - start)
-            landing.copy_(gradient[start:stop], non_blocking=True)
-            buffer.pending.append((total[start:stop], landing))
+            destination = buffer.memory.narrow(0, buffer.used, stop - start)
+            destination.copy_(gradient[start:stop], non_blocking=True)
+            buffer.pending.append((total[start:stop], destination))
             buffer.used += stop - start
             start = stop
 
     def add_all(self) -> None:
-        """Call once the stream is idle."""
+        """Add what is left in both buffers. Call once the stream is idle."""
         # The older first, since the order of the additions decides how they round.
         for buffer in reversed(self.buffers):
             buffer.add_pending()
 
     def _buffer_with_room(self) -> _StagingBuffer:
+        """The current buffer or, if that is full, the other one, once its copies have ended and been added."""
         current, older = self.buffers
         if current.used < self.length:
             return current

@@ -1,7 +1,11 @@
-"""Under ZeRO-3, reduce a leaf module's gradients only once they are whole.
+"""Under ZeRO-3, reduce a leaf module's gradients only once they are complete.
 
-DeepSpeed reduces them from one hook on the module. That hook comes too early if no input needs a gradient or a weight
-is used outside the module too, and never if the module returns a mapping.
+A leaf module is one that ZeRO-3 gathers whole, so that the ranks may take different paths within it. DeepSpeed reduces
+all of its gradients from one hook on the module. That hook comes too early if no input needs a gradient or a weight is
+used outside the module too, and never if the module returns a mapping.
+
+We read from the autograd graph which gradients are coming. The module's hook reduces them only if all have arrived, and
+otherwise the end of the backward pass does. A rank gives zeros for a parameter that it did not use.
 """
 
 from typing import Any
@@ -12,15 +16,16 @@ from dstrainer.zero.patches.autograd_graph import plan_backward
 
 
 class LeafReduction:
-    """Takes the place of those hooks in a started DeepSpeed optimizer."""
+    """Replaces the leaf module hooks of a started ZeRO-3 optimizer."""
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
+        # The leaf modules that this backward pass has not reduced yet, with their parameters.
         self._unreduced: dict[Any, list[Any]] = {}
         # The gradients that this rank's backward pass is still to compute.
         self._awaited: set[Any] = set()
-        # Under reentrant checkpointing no rank can tell when a module's gradients are whole.
-        self._waits_for_the_end = False
+        # Under reentrant checkpointing no rank can tell when a module's gradients are complete.
+        self._defer_to_end = False
         for hook in wrapper._leaf_module_hooks:
             hook.remove()
         for module, parameters in wrapper.leaf_parameters.items():
@@ -31,16 +36,17 @@ class LeafReduction:
         wrapper.overlapping_partition_gradients_reduce_epilogue = self._end_backward
 
     def begin_backward(self, loss: torch.Tensor, *, is_last: bool) -> None:
+        """Call before each backward pass. `is_last` has no effect: ZeRO-3 reduces in every micro-batch."""
         self._unreduced = dict(self._wrapper.leaf_parameters)
         plan = plan_backward(loss)
         self._awaited = set(plan.leaves)
-        self._waits_for_the_end = not plan.is_complete
+        self._defer_to_end = not plan.is_complete
 
     def _on_gradient(self, parameter: Any) -> None:
         self._awaited.discard(parameter)
 
     def _after_module(self, module: Any, *gradients: Any) -> None:
-        if self._waits_for_the_end or module not in self._unreduced:
+        if self._defer_to_end or module not in self._unreduced:
             return
         if self._awaited.isdisjoint(self._unreduced[module]):
             self._reduce(module)
@@ -51,6 +57,7 @@ class LeafReduction:
         self._finish_reduction()
 
     def _reduce(self, module: Any) -> None:
+        """Hand the module's gradients to DeepSpeed's bucket."""
         for parameter in self._unreduced.pop(module):
             if not parameter.requires_grad:
                 continue

@@ -1,7 +1,11 @@
 """Lean offload: DeepSpeed reduces the gradient, and everything from there to the new weights is ours.
 
-DeepSpeed would send a gradient to the device and back to accumulate it, widen it into an fp32 buffer, and cast the
-masters in a pass of its own. The values that reach the optimizer are the same either way.
+DeepSpeed's own offload sends a gradient to the device and back to accumulate it, widens it into an fp32 host buffer,
+and waits for the device at each tensor. After the update it casts the masters in a pass of its own.
+
+We replace the method that receives a reduced gradient, and the step. The gradient is summed in one host buffer of the
+weights' dtype (see `host_gradients`), which the optimizer reads as it is. That saves the other host buffers and their
+traffic. The values that reach the optimizer are the same either way.
 """
 
 import ctypes
@@ -22,26 +26,34 @@ from dstrainer.zero.patches import grad_norm
 from dstrainer.zero.patches.host_gradients import DownloadedGradients, HostGradients
 from dstrainer.zero.pinning import PinnedMemory
 
+# mallopt's number for the size from which a block is mapped on its own, and so goes back to the system when freed.
 _M_MMAP_THRESHOLD = -3
-_RETURNED_FROM_BYTES = 1 << 20
+_MMAP_THRESHOLD_BYTES = 1 << 20
 
 # Takes the flat masters, which have their gradients, and the gradient's norm. Both still carry the loss scale.
 ApplyUpdate = Callable[[list[torch.Tensor], float], None]
 
 
 def returns_memory(settings: Settings) -> bool:
-    """Not in fp32, which is for CPUs: there, faulting the activations' pages in again slows every step."""
+    """Whether the run calls `return_freed_memory`.
+
+    Not in fp32, which is for CPUs: there, faulting the activations' pages in again slows every step.
+    """
     return settings.config.lean_offload and settings.dtype != torch.float32
 
 
 def return_freed_memory() -> None:
-    """glibc otherwise raises this threshold as it goes, and keeps every gradient that it has freed."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, _RETURNED_FROM_BYTES)
+    """Make malloc return large freed blocks to the system.
+
+    glibc otherwise raises its mmap threshold as it goes, and keeps every gradient that it has freed.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD_BYTES)
 
 
 class LeanOffload:
-    """Takes the place of the offload branches and the step of a started DeepSpeed optimizer."""
+    """Replaces the offload branches and the step of a started ZeRO optimizer."""
 
     def __init__(
         self, stage: Stage, settings: Settings, world: HostGroup, memory: PinnedMemory, apply_update: ApplyUpdate
@@ -52,21 +64,22 @@ class LeanOffload:
         self._zero_stage = settings.stage
         self._bucket_size = settings.parsed_zero_block().reduce_bucket_size
         shares = list(stage.shares())
-        # Each flat tensor of masters, with its gradient.
-        self._flat: dict[torch.Tensor, Any] = {share.masters: share.masters.grad for share in shares}
+        # The host gradient buffer of each flat tensor of masters. `start_up` has allocated them.
+        self._buffers: dict[torch.Tensor, Any] = {share.masters: share.masters.grad for share in shares}
         self._shares = {share.parameter: share for share in shares if share.length}
-        sums = {parameter: share.of(self._flat[share.masters]) for parameter, share in self._shares.items()}
-        self._gradients = HostGradients(sums)
-        if accelerator.device().type != "cpu":
+        sums = {parameter: share.of(self._buffers[share.masters]) for parameter, share in self._shares.items()}
+        if accelerator.device().type == "cpu":
+            self._gradients = HostGradients(sums)
+        else:
             allocate = partial(memory.zeros, pinned=settings.pins("optimizer"))
             self._gradients = DownloadedGradients(sums, accelerator.device(), allocate)
-        self._take_over(stage.wrapper)
+        self._patch(stage.wrapper)
 
     def end_backward(self) -> None:
         """Free the last gradients before the next forward pass needs their room."""
         self._gradients.release()
 
-    def _take_over(self, wrapper: Any) -> None:
+    def _patch(self, wrapper: Any) -> None:
         wrapper.step = self._step
         if self._zero_stage == 3:
             wrapper.partition_grads = self._take_partitions
@@ -74,6 +87,7 @@ class LeanOffload:
             wrapper.copy_grads_in_partition = self._take_reduced
         if self._world.size > 1:
             return
+        # A single rank bypasses the buckets.
         if self._zero_stage == 3:
             wrapper.reduce_ready_partitions_and_remove_grads = self._take_unreduced
         else:
@@ -82,8 +96,8 @@ class LeanOffload:
             wrapper.reduce_ipg_grads = lambda: None
 
     def _take_unreduced(self, parameter: Any, group: int = 0) -> None:
-        """A lone rank has nothing to reduce, so it takes autograd's gradient without a copy into a bucket."""
-        # A module that computes in tiles says when its gradient is whole.
+        """Take autograd's own gradient. A single rank has nothing to reduce, so it needs no copy into a bucket."""
+        # A module that computes in tiles says when its gradient is complete.
         if parameter.grad is None or not getattr(parameter, "ds_grad_is_ready", True):
             return
         if parameter in self._shares:
@@ -92,16 +106,19 @@ class LeanOffload:
         self._gradients.release(keep=self._bucket_size)
 
     def _take_reduced(self, parameter: Any, group: int = 0) -> None:
-        """Under ZeRO-1 and 2 the gradient is whole, and lies in a bucket that DeepSpeed is about to fill again."""
-        if share := self._shares.get(parameter):
+        """Take this rank's range of a gradient that ZeRO-1 or 2 has reduced, and left in its full shape."""
+        share = self._shares.get(parameter)
+        if share is not None:
             self._gradients.add(parameter, parameter.grad.view(-1).narrow(0, share.offset, share.length))
+            # It lies in a bucket that DeepSpeed is about to fill again.
             self._gradients.release()
         parameter.grad = None
 
     def _take_partitions(self, parameters: list[Any], partitions: list[torch.Tensor]) -> None:
-        """Under ZeRO-3 each partition is this rank's range of a gradient, perhaps padded."""
+        """Take a bucket that ZeRO-3 has reduced. Each partition is this rank's range of a gradient, perhaps padded."""
         for parameter, partition in zip(parameters, partitions, strict=True):
-            if share := self._shares.get(parameter):
+            share = self._shares.get(parameter)
+            if share is not None:
                 self._gradients.add(parameter, partition[: share.length])
         self._gradients.release()
         for parameter in parameters:
@@ -111,6 +128,7 @@ class LeanOffload:
             parameter.grad = None
 
     def _step(self) -> None:
+        """Finish the sums, apply the update unless the gradient has overflowed, and exchange the weights."""
         wrapper = self._stage.wrapper
         self._stage.end_accumulation()
         self._gradients.finish()
@@ -119,10 +137,11 @@ class LeanOffload:
         wrapper.loss_scaler.update_scale(wrapper.overflow)
         if not wrapper.overflow:
             with torch.no_grad():
-                self._apply_update(list(self._flat), norm)
+                self._apply_update(list(self._buffers), norm)
         self._stage.publish_weights()
 
     def _gradient_norm(self) -> float:
-        squares = [kernel.sum_of_squares(gradient) for gradient in self._flat.values()]
-        of_groups = [grad_norm.over_ranks(each, self._zero_stage, self._world) for each in squares]
-        return float(combine_grad_norm_groups(of_groups))
+        """The norm of the whole gradient over all ranks, still multiplied by the loss scale."""
+        local_squares = [kernel.sum_of_squares(buffer) for buffer in self._buffers.values()]
+        norms = [grad_norm.norm_over_ranks(squares, self._zero_stage, self._world) for squares in local_squares]
+        return float(combine_grad_norm_groups(norms))

@@ -1,6 +1,10 @@
-"""Start DeepSpeed's engine without the copies and buffers that would make start-up the peak.
+"""Start DeepSpeed's engine without the copies and buffers that would make start-up the memory peak.
 
-Freeing them afterwards is too late, so the methods that allocate them are replaced while the engine is being made.
+`deepspeed.initialize` flattens the weights into a second copy, clones them on their way to the fp32 masters, allocates
+gradient buffers that lean offload never uses, and pins through torch, which rounds each size up to a power of two.
+
+Freeing those afterwards is too late, so we replace the methods that allocate them while the engine is being made, and
+then put them back. For lean offload this also allocates the host gradient buffer, as the masters' `grad`.
 """
 
 import math
@@ -33,33 +37,39 @@ Replacement = tuple[Any, str, Any]
 def start_engine(
     module: nn.Module, optimizer: torch.optim.Optimizer, settings: Settings, world: HostGroup, memory: PinnedMemory
 ) -> Any:
+    """Call `deepspeed.initialize` with the replacements for the run's ZeRO stage, and return its engine."""
     replacements: list[Replacement] = []
     if accelerator.device().type != "cpu":
         replacements.append((get_accelerator(), "pin_memory", partial(_pin, memory)))
     if settings.stage == 3:
-        replacements += _for_sharded_weights(settings, memory)
+        replacements += _zero3_replacements(settings, memory)
     elif settings.stage:
-        replacements += _for_sharded_optimizer(settings, world, memory)
-    with ExitStack() as stack, _refusals_as_messages(settings.config.deepspeed):
+        replacements += _zero2_replacements(settings, world, memory)
+    with ExitStack() as stack, _as_user_errors(settings.config.deepspeed):
         for replacement in replacements:
             stack.enter_context(_replaced(*replacement))
         engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings.engine_config(world.size))
     if settings.stage == 3:
         _pin_frozen_shards(module, settings, memory)
     elif settings.stage:
-        _finish_sharded_optimizer(engine.optimizer, settings, memory)
+        _finish_zero2(engine.optimizer, settings, memory)
     return engine
 
 
 @contextmanager
-def _refusals_as_messages(file: str) -> Iterator[None]:
-    """DeepSpeed asserts that its settings go together, and its monitors log in, only as it starts."""
+def _as_user_errors(file: str) -> Iterator[None]:
+    """Turn DeepSpeed's failed assertions and wandb's errors into messages about the config file.
+
+    DeepSpeed asserts that its settings go together, and its monitors log in, only as it starts.
+    """
     try:
         yield
     except Exception as error:
-        if not str(error) or not (isinstance(error, AssertionError) or type(error).__module__.startswith("wandb")):
+        is_about_config = isinstance(error, AssertionError) or type(error).__module__.startswith("wandb")
+        if not is_about_config or not str(error):
             raise
-        raise UserError(f"DeepSpeed cannot start with {file}: {' '.join(str(error).split())}") from error
+        reason = " ".join(str(error).split())
+        raise UserError(f"DeepSpeed cannot start with {file}: {reason}") from error
 
 
 @contextmanager
@@ -73,23 +83,31 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def _pin(memory: PinnedMemory, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if getattr(tensor, "stays_on_host", False) else memory.copy_of(tensor)
+    """Pin a copy of the tensor at its exact size, unless it never crosses the bus."""
+    if getattr(tensor, "stays_on_host", False):
+        return tensor
+    return memory.copy_of(tensor)
 
 
-def _masters_of(weights: torch.Tensor, device: Any) -> torch.Tensor:
+def _fp32_copy(weights: torch.Tensor, device: Any) -> torch.Tensor:
+    """Make the masters of flat weights, a window at a time."""
     masters = torch.empty(len(weights), dtype=torch.float32, device=device)
     for start in range(0, len(weights), _CAST_WINDOW):
         masters[start : start + _CAST_WINDOW].copy_(weights[start : start + _CAST_WINDOW])
     return masters
 
 
-def _give_gradient(masters: torch.Tensor, dtype: torch.dtype, settings: Settings, memory: PinnedMemory) -> None:
-    """The one host buffer of lean offload that crosses the bus: gradients come down into it, and weights go up."""
+def _allocate_host_gradient(
+    masters: torch.Tensor, dtype: torch.dtype, settings: Settings, memory: PinnedMemory
+) -> None:
+    """Allocate the one host buffer of lean offload that crosses the bus. Gradients come down into it; weights go up."""
+    # Allows a gradient of another dtype than the masters'.
     masters.grad_dtype = None
     masters.grad = memory.zeros(len(masters), dtype, pinned=settings.pins("optimizer"))
 
 
-def _for_sharded_optimizer(settings: Settings, world: HostGroup, memory: PinnedMemory) -> list[Replacement]:
+def _zero2_replacements(settings: Settings, world: HostGroup, memory: PinnedMemory) -> list[Replacement]:
+    """The replacements for ZeRO-1 and 2, which share one class."""
     owner = DeepSpeedZeroOptimizer
     split = owner.get_data_parallel_partitions
     loading = partial(in_waves, world, settings.config.ranks_loading_at_once)
@@ -98,10 +116,11 @@ def _for_sharded_optimizer(settings: Settings, world: HostGroup, memory: PinnedM
         return [partition.as_subclass(_Partition) for partition in split(wrapper, flat, group)]
 
     def allocate_gradient(wrapper: Any) -> None:
+        # Only DeepSpeed's own offload uses these three.
         wrapper.param_buffer_of_bit16_for_cpu_offload_groups.clear()
         wrapper.temp_grad_buffer_for_cpu_offload = None
         wrapper.temp_grad_buffer_for_gpu_offload = None
-        _give_gradient(wrapper.single_partition_of_fp32_groups[0], settings.dtype, settings, memory)
+        _allocate_host_gradient(wrapper.single_partition_of_fp32_groups[0], settings.dtype, settings, memory)
 
     replacements: list[Replacement] = [
         # Where the device has no room for a second copy, DeepSpeed would make two in the host memory of every rank.
@@ -129,7 +148,8 @@ def _flatten(
         for parameter in parameters:
             parameter.data = parameter.data.cpu()
         get_accelerator().empty_cache()
-        flat = torch.empty(length + -length % alignment, dtype=parameters[0].dtype, device=device)
+        aligned_length = length + (-length % alignment)
+        flat = torch.empty(aligned_length, dtype=parameters[0].dtype, device=device)
         start = 0
         for parameter, padding in zip(parameters, param_padding, strict=True):
             stop = start + parameter.numel()
@@ -141,7 +161,10 @@ def _flatten(
 
 
 class _Partition(torch.Tensor):
-    """A rank's range of the flat weights. DeepSpeed makes its masters with `detach().clone().to(...)`."""
+    """A rank's range of the flat weights, which becomes its masters without an intermediate copy.
+
+    DeepSpeed makes the masters with `detach().clone().to(...)`. Here the first two do nothing.
+    """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -152,13 +175,14 @@ class _Partition(torch.Tensor):
         return self
 
     def to(self, *, device: Any, dtype: torch.dtype) -> torch.Tensor:  # type: ignore[override]
-        masters: Any = _masters_of(self, device)
+        masters: Any = _fp32_copy(self, device)
         # ZeRO-1 and 2 upload a 16-bit copy, and never the masters.
         masters.stays_on_host = True
         return masters
 
 
-def _finish_sharded_optimizer(wrapper: Any, settings: Settings, memory: PinnedMemory) -> None:
+def _finish_zero2(wrapper: Any, settings: Settings, memory: PinnedMemory) -> None:
+    """Put plain tensors in the place of the `_Partition`s, and allocate the buffer for DeepSpeed's own accumulation."""
     wrapper.parallel_partitioned_bit16_groups[0] = wrapper.get_data_parallel_partitions(wrapper.bit16_groups_flat[0], 0)
     if settings.offloads("optimizer") and not settings.is_lean and settings.accumulates_in_own_dtype:
         # DeepSpeed would pin this during the first step, through torch.
@@ -166,7 +190,8 @@ def _finish_sharded_optimizer(wrapper: Any, settings: Settings, memory: PinnedMe
         wrapper.accumulated_grads_in_cpu[0] = memory.zeros(length, settings.dtype, pinned=settings.pins("optimizer"))
 
 
-def _for_sharded_weights(settings: Settings, memory: PinnedMemory) -> list[Replacement]:
+def _zero3_replacements(settings: Settings, memory: PinnedMemory) -> list[Replacement]:
+    """The replacements for ZeRO-3."""
     owner = DeepSpeedZeroOptimizer_Stage3
 
     def allocate_offloaded_weights(wrapper: Any) -> None:
@@ -180,11 +205,11 @@ def _for_sharded_weights(settings: Settings, memory: PinnedMemory) -> list[Repla
         for masters, weights in zip(
             wrapper.fp32_partitioned_groups_flat, wrapper.fp16_partitioned_groups_flat, strict=True
         ):
-            _give_gradient(masters, weights.dtype, settings, memory)
+            _allocate_host_gradient(masters, weights.dtype, settings, memory)
 
     replacements: list[Replacement] = [(owner, "_create_param_groups_fp16_flat_cpu_memory", allocate_offloaded_weights)]
     if settings.is_lean:
-        create_masters = partialmethod(owner._create_fp32_partitions, create_offloaded_master=_masters_of)
+        create_masters = partialmethod(owner._create_fp32_partitions, create_offloaded_master=_fp32_copy)
         set_up = partialmethod(owner._setup_for_real_optimizer, allocate_grad_partitions=False)
         replacements += [
             (owner, "_create_fp32_partitions", create_masters),
@@ -195,7 +220,7 @@ def _for_sharded_weights(settings: Settings, memory: PinnedMemory) -> list[Repla
 
 
 def _pin_frozen_shards(module: Any, settings: Settings, memory: PinnedMemory) -> None:
-    """The trained ones are in a flat buffer, which is pinned already."""
+    """Pin the offloaded shards of frozen parameters. The trained ones are in a flat buffer, which is pinned already."""
     if accelerator.device().type == "cpu" or not settings.pins("param"):
         return
     for parameter in module.parameters():
