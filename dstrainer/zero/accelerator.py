@@ -22,7 +22,10 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def join_job(peer_timeout: float = TrainConfig.peer_timeout) -> None:
-    """Does nothing more when the process has joined already."""
+    """Join the process group, take this rank's device and cores, and start DeepSpeed's communication.
+
+    A process that has joined already keeps its group, device and cores.
+    """
     accelerator = get_accelerator()
     if accelerator.device_name() == "cpu":
         # This op takes minutes to compile, and leaks.
@@ -52,17 +55,20 @@ def _take_device(placement: Placement) -> None:
 
 
 def _take_cores(placement: Placement) -> None:
+    """Bind this rank to its part of the host's cores and size torch's thread pool, unless OMP_NUM_THREADS is set."""
     with closing(HostGroup()) as world:
         ranks = world.all_gather(cpu_affinity.Allowance.of_this_process(_numa_node_of_device()))
-    stated = os.environ.get("OMP_NUM_THREADS")
-    # That is torchrun's default, and would leave the host optimizer one core a rank.
-    is_torchruns = stated == "1" and dist.is_torchelastic_launched() and placement.local_size > 1
-    if stated and not is_torchruns:
+    omp_threads = os.environ.get("OMP_NUM_THREADS")
+    # torchrun sets it to 1 by default, which would leave the host optimizer one core per rank.
+    is_torchrun_default = omp_threads == "1" and dist.is_torchelastic_launched() and placement.local_size > 1
+    if omp_threads and not is_torchrun_default:
         return
     cpus, threads = cpu_affinity.divide(ranks, placement.rank, cpu_affinity.numa_nodes())
     cpu_affinity.bind(cpus)
-    # torch's own number leaves out the second thread of each core.
-    torch.set_num_threads(threads if is_torchruns else min(threads, torch.get_num_threads()))
+    if not is_torchrun_default:
+        # torch's own number leaves out the second thread of each core.
+        threads = min(threads, torch.get_num_threads())
+    torch.set_num_threads(threads)
 
 
 def _numa_node_of_device() -> int | None:
@@ -75,17 +81,18 @@ def _numa_node_of_device() -> int | None:
 
 
 def device() -> torch.device:
+    """This rank's device."""
     return torch.device(get_accelerator().current_device_name())
 
 
 def free_device_bytes() -> int:
-    """With what torch holds in its cache."""
+    """The device's free memory, including the unused blocks in torch's cache."""
     free, _ = torch.accelerator.get_memory_info()
     return free + torch.accelerator.memory_reserved() - torch.accelerator.memory_allocated()
 
 
 def device_count() -> int | None:
-    """None on the CPU, where any number of ranks can share a host."""
+    """The number of this node's devices. None on the CPU, where any number of ranks can share a host."""
     accelerator = get_accelerator()
     return None if accelerator.device_name() == "cpu" else int(accelerator.device_count())
 

@@ -16,6 +16,7 @@ Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def make_compiler(backend: str) -> Compiler:
+    """`torch.compile` with this backend, set up to agree with recomputation and with a run that is not compiled."""
     if backend not in torch.compiler.list_backends(exclude_tags=()):
         raise UserError(f"--compile_backend {backend} is not one of {', '.join(torch.compiler.list_backends())}.")
     # A recomputation must run the graph that the first pass ran, and not one that has been compiled since.
@@ -26,12 +27,17 @@ def make_compiler(backend: str) -> Compiler:
 
 
 def compile_blocks(networks: Iterable[nn.Module], compiler: Compiler) -> None:
-    """A network without a list of blocks is compiled whole."""
-    for block in dict.fromkeys(block for network in networks for block in [*_blocks_of(network)] or [network]):
+    """Compile the forward of each block once. A network without a list of blocks is compiled whole."""
+    blocks: list[nn.Module] = []
+    for network in networks:
+        blocks += list(_blocks_of(network)) or [network]
+    # Networks may share a block.
+    for block in dict.fromkeys(blocks):
         block.forward = compiler(block.forward)
 
 
 def _blocks_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that are entries of a ModuleList and have a forward."""
     for child in module.children():
         if isinstance(module, nn.ModuleList) and type(child).forward is not nn.Module.forward:
             yield child

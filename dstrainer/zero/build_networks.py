@@ -3,9 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import deepspeed
 import torch
@@ -24,21 +25,28 @@ from dstrainer.zero.gather_limits import largest_layer
 
 
 def build_networks(task: Task, settings: Settings, world: HostGroup) -> dict[str, nn.Module]:
-    sharding, config = settings.stage == 3, settings.engine_config()
+    """Call the task's `build_networks` with the context for the run's ZeRO stage. Call on all ranks."""
+    is_zero3 = settings.stage == 3
+    config = settings.engine_config()
+
+    def sharded() -> AbstractContextManager[Any]:
+        return deepspeed.zero.Init(config_dict_or_path=config) if is_zero3 else nullcontext()
+
     context = BuildContext(
         dtype=settings.dtype,
         device=device(),
         seed=settings.config.seed,
-        sharded=lambda: deepspeed.zero.Init(config_dict_or_path=config) if sharding else nullcontext(),
+        sharded=sharded,
         gathered=lambda parameters: deepspeed.zero.GatheredParameters(list(parameters), modifier_rank=0),
-        loading=nullcontext if sharding else partial(in_waves, world, settings.config.ranks_loading_at_once),
+        loading=nullcontext if is_zero3 else partial(in_waves, world, settings.config.ranks_loading_at_once),
     )
     seed_host_and_device(settings.config.seed, "build")
-    with _transformers_shards(config) if sharding else nullcontext():
+    with _transformers_zero3(config) if is_zero3 else nullcontext():
         return checked_networks(task, task.build_networks(context))
 
 
 def checked_networks(task: Task, networks: object) -> dict[str, nn.Module]:
+    """What the task returned as a dict, or a UserError unless it is modules under valid names."""
     if not isinstance(networks, Mapping) or not all(isinstance(network, nn.Module) for network in networks.values()):
         raise UserError(
             f'{type(task).__name__}.build_networks must return modules by name, such as {{"model": model}}.'
@@ -51,16 +59,17 @@ def checked_networks(task: Task, networks: object) -> dict[str, nn.Module]:
 
 @contextmanager
 def in_waves(world: HostGroup, ranks_at_once: int) -> Iterator[None]:
-    """A block without collectives that only so many ranks of a node are in at once."""
-    mine = Placement.from_environment().local_rank // ranks_at_once
-    for wave in range(max(world.all_gather(mine)) + 1):
+    """Let only `ranks_at_once` ranks of a node into the block at a time. The block must have no collectives."""
+    own_wave = Placement.from_environment().local_rank // ranks_at_once
+    last_wave = max(world.all_gather(own_wave))
+    for wave in range(last_wave + 1):
         with world.sharing_errors():
-            if wave == mine:
+            if wave == own_wave:
                 yield
 
 
 @dataclass
-class _Zero3Notice:
+class _HfDeepSpeedConfig:
     """What transformers asks of its DeepSpeed config object. Its own class for that needs accelerate."""
 
     config: Json
@@ -70,12 +79,13 @@ class _Zero3Notice:
 
 
 @contextmanager
-def _transformers_shards(config: Json) -> Iterator[None]:
+def _transformers_zero3(config: Json) -> Iterator[None]:
+    """Tell transformers that ZeRO-3 is on, so that `from_pretrained` loads straight into shards."""
     from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 
     # transformers keeps only a weak reference.
-    notice = _Zero3Notice(config)
-    set_hf_deepspeed_config(notice)
+    hf_config = _HfDeepSpeedConfig(config)
+    set_hf_deepspeed_config(hf_config)
     try:
         yield
     finally:
@@ -83,34 +93,43 @@ def _transformers_shards(config: Json) -> Iterator[None]:
 
 
 def cast_and_place(root: nn.Module, dtype: torch.dtype) -> None:
+    """Cast the floating-point parameters that are not sharded yet to `dtype`, and move the buffers to the device."""
     for parameter in root.parameters():
-        if not hasattr(parameter, "ds_id"):
-            parameter.data = parameter.data.to(dtype if parameter.is_floating_point() else parameter.dtype).contiguous()
+        is_sharded = hasattr(parameter, "ds_id")
+        if not is_sharded:
+            parameter_dtype = dtype if parameter.is_floating_point() else parameter.dtype
+            parameter.data = parameter.data.to(parameter_dtype).contiguous()
     # DeepSpeed moves nothing of a model that is already sharded.
     for module in root.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             # Buffers keep their precision, but batch_norm refuses statistics of another dtype than its weights'.
             follows_weights = name in ("running_mean", "running_var") and getattr(module, "affine", False)
-            wanted = device(), dtype if follows_weights else buffer.dtype
-            if (buffer.device, buffer.dtype) != wanted:
-                setattr(module, name, buffer.to(*wanted))
+            buffer_dtype = dtype if follows_weights else buffer.dtype
+            if buffer.device != device() or buffer.dtype != buffer_dtype:
+                setattr(module, name, buffer.to(device(), buffer_dtype))
 
 
 def full_shape(parameter: nn.Parameter) -> tuple[int, ...]:
+    """The parameter's shape, also while ZeRO-3 holds it in shards."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def model_size(task: Task, networks: nn.Module, config: TrainConfig) -> ModelSize:
+    """Measure what the config's "auto" sizes follow from."""
     classes = {*task.recomputed_classes(), *config.recomputed_classes}
     layer = largest_layer(networks, classes) if config.gradient_checkpointing else 0
-    trained = sum(math.prod(full_shape(parameter)) for parameter in networks.parameters() if parameter.requires_grad)
-    return ModelSize(_hidden_size(networks), layer, trained)
+    trained = [parameter for parameter in networks.parameters() if parameter.requires_grad]
+    trained_count = sum(math.prod(full_shape(parameter)) for parameter in trained)
+    return ModelSize(_hidden_size(networks), layer, trained_count)
 
 
 def _hidden_size(networks: nn.Module) -> int:
     """The configured hidden size, or else the commonest input width, since diffusion models state none."""
     for network in networks.children():
-        if isinstance(size := getattr(getattr(network, "config", None), "hidden_size", None), int):
+        config = getattr(network, "config", None)
+        size = getattr(config, "hidden_size", None)
+        if isinstance(size, int):
             return size
-    widths = Counter(shape[1] for shape in map(full_shape, networks.parameters()) if len(shape) > 1)
+    shapes = [full_shape(parameter) for parameter in networks.parameters()]
+    widths = Counter(shape[1] for shape in shapes if len(shape) > 1)
     return widths.most_common(1)[0][0] if widths else 1

@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from torch import nn
 
-LIVE, REUSE = "max_live_parameters", "max_reuse_distance"
+LIVE = "max_live_parameters"
+REUSE = "max_reuse_distance"
 
 # Enough to hide the gathering of small layers.
 _USUAL_LIVE = 64_000_000
@@ -13,7 +14,7 @@ _SHARE_OF_FREE_MEMORY = 0.25
 
 
 def choose(layer: int, element_bytes: int, free_bytes: int | None) -> dict[str, int]:
-    """The limits for a model whose largest recomputed layer has so many parameters. None is memory without a limit.
+    """The limits for a model whose largest recomputed layer has `layer` parameters. `free_bytes` is None if unlimited.
 
     A layer is recomputed forwards and differentiated backwards, so its first parameter is needed again two layers'
     worth later. Holding two layers also lets the next one be gathered meanwhile.

@@ -12,26 +12,31 @@ from dstrainer.zero.config.resolve import Settings
 from dstrainer.zero.patches import grad_norm
 from dstrainer.zero.patches.host_gradients import STAGING_PARTS
 
-HOST, DEVICE = "host", "device"
-# Bytes by place and part, held at one moment.
+HOST = "host"
+DEVICE = "device"
+# The bytes that are held at one moment, by place and part, such as (HOST, "masters").
 Held = Counter[tuple[str, str]]
+# Bytes per element.
 FP32 = 4
 # DeepSpeed widens each gradient to fp64 to take its norm.
 _FP64 = 8
 
 
 def held(place: str, **parts: int) -> Held:
+    """The bytes of the named parts, all in one place."""
     return Counter({(place, part): size for part, size in parts.items()})
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """A forward and backward pass up to its next finished gradient. Its last stretch finishes none."""
+    """A span of a forward and backward pass that ends with a finished gradient. A pass's last one has none."""
 
+    # The activations on the device at their peak.
     peak_bytes: int
-    # Without that gradient.
+    # The same at the end, without that gradient.
     end_bytes: int
     gradient_numel: int
+    # The activations in host memory.
     offloaded_bytes: int = 0
     # What torch adds to those, by rounding each pinned block up to a power of two.
     rounding_bytes: int = 0
@@ -39,7 +44,11 @@ class Stretch:
 
 @dataclass
 class Footprint:
-    """Stage 0, and what the stages share. Sizes are in elements, and `largest_module` counts a module's own."""
+    """The memory of stage 0, and what all stages share.
+
+    `trained` and `frozen` have each parameter's element count. `largest_module` is the most elements that one module
+    has in parameters of its own. A width is a number of bytes per element.
+    """
 
     settings: Settings
     ranks: int
@@ -52,16 +61,19 @@ class Footprint:
         config = self.settings.deepspeed
         self.zero = self.settings.parsed_zero_block()
         self.width = self.settings.dtype.itemsize
+        # That of the accumulated gradient.
         self.summed_width = FP32 if lookup(config, "data_types.grad_accum_dtype") == "fp32" else self.width
         self.offloaded = self.settings.offloads("optimizer")
         self.is_lean = self.settings.is_lean
-        # A lone lean rank takes each gradient as autograd makes it.
+        self.accumulates = self.settings.accumulation > 1
+        # A single lean rank takes each gradient as autograd makes it.
         self.reduces = self.ranks > 1 or not self.is_lean
         self.optimizer_place = HOST if self.offloaded else DEVICE
-        self.total, self.largest = sum(self.trained), max(self.trained)
+        self.total = sum(self.trained)
+        self.largest = max(self.trained)
         self.shard = math.ceil(self.total / self.ranks) if self.settings.stage else self.total
         self.bucket = self.zero.reduce_bucket_size
-        # What a 16-bit tensor's fp32 twin takes; in fp32 a tensor is its own.
+        # What a 16-bit tensor's fp32 copy takes. In fp32 there is no copy.
         self.twin_width = FP32 if self.width < FP32 else 0
         self.weights = self.width * (self.total + sum(self.frozen))
 
@@ -70,7 +82,7 @@ class Footprint:
         return min(numel, self.shard)
 
     def resident(self) -> Held:
-        """From the first step on."""
+        """What is held all the time from the first step on."""
         return held(DEVICE, weights=self.weights, masters=self.twin_width * self.total)
 
     def start_up(self) -> Iterator[Held]:
@@ -79,76 +91,95 @@ class Footprint:
 
     def passes(self, stretches: Sequence[Stretch]) -> Iterator[Held]:
         """What is added to `resident` at each high point of a forward and backward pass."""
-        arrived, waiting = 0, list[int]()
+        # The gradient elements that are finished, and the sizes of the gradients that wait in the bucket.
+        arrived = 0
+        waiting: list[int] = []
         for stretch in stretches:
             numel = stretch.gradient_numel
-            saved = held(HOST, activations=stretch.offloaded_bytes, pinning=stretch.rounding_bytes)
-            kept = saved + self._kept(arrived, waiting)
+            on_host = held(HOST, activations=stretch.offloaded_bytes, pinning=stretch.rounding_bytes)
+            kept = on_host + self._gradient_memory(arrived, waiting)
             yield kept + held(DEVICE, activations=stretch.peak_bytes)
             kept += held(DEVICE, activations=stretch.end_bytes, temporaries=self.width * numel)
+            # The bucket is reduced at the end of the pass, or when the next gradient does not fit.
             if waiting and (not numel or sum(waiting) + numel > self.bucket):
-                yield kept + self._reducing(waiting)
+                yield kept + self._reduction_memory(waiting)
                 waiting = []
             if numel:
                 arrived += numel
                 waiting.append(numel)
-                copy = held(DEVICE, temporaries=self.width * numel * self._copies_gradient(numel))
-                yield saved + self._kept(arrived, waiting) + held(DEVICE, activations=stretch.end_bytes) + copy
+                copy_bytes = self.width * numel if self._copies_gradient(numel) else 0
+                on_device = held(DEVICE, activations=stretch.end_bytes, temporaries=copy_bytes)
+                yield on_host + self._gradient_memory(arrived, waiting) + on_device
 
     def update(self, scratch: Held) -> Iterator[Held]:
-        """The same for the step, in which the optimizer itself takes `scratch`."""
+        """What is added to `resident` at each high point of the update. The optimizer itself takes `scratch`."""
         gradients = held(DEVICE, gradients=self.width * self.total)
         yield gradients + held(DEVICE, buckets=self.width * min(self.total, MEMORY_OPT_ALLREDUCE_SIZE + self.largest))
         yield gradients + held(DEVICE, temporaries=self.twin_width * self.total) + scratch
 
-    def _kept(self, arrived: int, waiting: list[int]) -> Held:
-        """When so many gradient elements are finished, of which some wait to be reduced."""
-        return held(DEVICE, gradients=self.width * (self.total if self.settings.accumulation > 1 else arrived))
+    def _gradient_memory(self, arrived: int, waiting: list[int]) -> Held:
+        """What a pass holds once `arrived` gradient elements are finished, of which some wait to be reduced."""
+        numel = self.total if self.accumulates else arrived
+        return held(DEVICE, gradients=self.width * numel)
 
-    def _reducing(self, waiting: list[int]) -> Held:
+    def _reduction_memory(self, waiting: list[int]) -> Held:
+        """The temporaries for reducing a bucket of these gradients."""
         return Counter()
 
     def _copies_gradient(self, numel: int) -> bool:
+        """Whether DeepSpeed clones a gradient of this size as it arrives."""
         return False
 
     def _offloading_bytes(self, waiting: list[int]) -> int:
-        """Unless the run is lean, a gradient's norm is taken, and then it is widened on its way to the host."""
+        """The temporary of offload that is not lean, which takes a gradient's norm and then widens it for the host."""
         if self.is_lean or not self.offloaded:
             return 0
         numel = self.fragment(max(waiting))
-        return max(_FP64 * min(numel, grad_norm.window_size(on_cpu=self.on_cpu)), self.twin_width * numel)
+        norm_bytes = _FP64 * min(numel, grad_norm.window_size(on_cpu=self.on_cpu))
+        return max(norm_bytes, self.twin_width * numel)
 
     def _lean_state(self) -> Held:
-        stages = not self.on_cpu and self.settings.accumulation > 1
-        staging = 2 * self.width * math.ceil(self.shard / STAGING_PARTS) * stages
+        """Lean offload's masters, gradient buffer and staging buffers."""
+        staging = 0
+        if self.accumulates and not self.on_cpu:
+            staging = 2 * self.width * math.ceil(self.shard / STAGING_PARTS)
         return held(HOST, masters=FP32 * self.shard, gradients=self.width * self.shard, buckets=staging)
 
     def _downloading(self, waiting: list[int]) -> Held:
-        """The gradients that a lone rank keeps on its device until their copies have ended."""
+        """The gradients that a single rank keeps on its device until their copies have ended."""
         return held(DEVICE, temporaries=0 if self.on_cpu else self.width * sum(waiting))
 
     def _touched(self, allocated: int, written: int) -> int:
-        """The host counts a page once it is written."""
+        """How much of a buffer counts: all of it on a device, and on the host only the pages that were written."""
         return min(allocated, written) if self.on_cpu else allocated
 
     def _bucket_bytes(self) -> int:
+        if not self.reduces:
+            return 0
         filled = sum(numel for numel in self.trained if numel <= self.bucket)
-        return self.width * self._touched(self.bucket, filled) * self.reduces
+        return self.width * self._touched(self.bucket, filled)
+
+    def _oversized_bytes(self, waiting: list[int]) -> int:
+        """The size of the gradients that do not fit the bucket, and wait outside it."""
+        return self.width * sum(numel for numel in waiting if numel > self.bucket)
 
 
 class _ShardedOptimizer(Footprint):
     """Stages 1 and 2."""
 
     def resident(self) -> Held:
-        shard, width = self.shard, self.width
+        shard = self.shard
+        width = self.width
         if not self.offloaded:
             return held(DEVICE, weights=self.weights, masters=FP32 * shard)
         if self.is_lean:
             return held(DEVICE, weights=self.weights) + self._lean_state()
-        gradients = (width + FP32 + width * self.settings.accumulates_in_own_dtype) * shard
-        return held(DEVICE, weights=self.weights, buckets=width * self.largest) + held(
-            HOST, masters=FP32 * shard, gradients=gradients, buckets=width * self.largest
-        )
+        gradients = (width + FP32) * shard
+        if self.settings.accumulates_in_own_dtype:
+            gradients += width * shard
+        on_device = held(DEVICE, weights=self.weights, buckets=width * self.largest)
+        on_host = held(HOST, masters=FP32 * shard, gradients=gradients, buckets=width * self.largest)
+        return on_device + on_host
 
     def start_up(self) -> Iterator[Held]:
         # The weights are in host memory as they load, and again while they are laid end to end.
@@ -169,23 +200,23 @@ class _ShardedOptimizer(Footprint):
             # gloo gathers into a buffer of its own.
             yield held(DEVICE, temporaries=self.width * self.total)
 
-    def _kept(self, arrived: int, waiting: list[int]) -> Held:
+    def _gradient_memory(self, arrived: int, waiting: list[int]) -> Held:
         if not self.reduces:
             return self._downloading(waiting)
-        again = self.settings.accumulation > 1
         if self.summed_width > self.width:
             gradients = self.summed_width * self.shard
         elif self.offloaded:
             gradients = 0
         else:
-            gradients = self.width * (self._touched(self.shard, arrived) + self.shard * again)
+            gradients = self.width * self._touched(self.shard, arrived)
+            if self.accumulates:
+                gradients += self.width * self.shard
         if self.settings.stage == 1:
-            gradients += self.width * (self.total if again else arrived)
+            gradients += self.width * (self.total if self.accumulates else arrived)
         buckets = self._bucket_bytes() * (2 if self.zero.overlap_comm else 1)
-        oversized = self.width * sum(numel for numel in waiting if numel > self.bucket)
-        return held(DEVICE, gradients=gradients, buckets=buckets, temporaries=oversized)
+        return held(DEVICE, gradients=gradients, buckets=buckets, temporaries=self._oversized_bytes(waiting))
 
-    def _reducing(self, waiting: list[int]) -> Held:
+    def _reduction_memory(self, waiting: list[int]) -> Held:
         joined = self.width * sum(waiting) if self.ranks > 1 else 0
         return held(DEVICE, temporaries=max(joined, self._offloading_bytes(waiting)))
 
@@ -196,10 +227,25 @@ class _ShardedOptimizer(Footprint):
 class _ShardedWeights(Footprint):
     """Stage 3."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        zero = self.zero
+        numels = [*self.trained, *self.frozen]
+        persistent = sum(numel for numel in numels if numel <= zero.param_persistence_threshold)
+        # Each module prefetches a bucket more, so gathering runs ahead until it meets the limit.
+        prefetched = zero.max_live_parameters if zero.prefetch_bucket_size else 0
+        # Parameters that the backward pass comes back to within the reuse distance stay, and count against that limit.
+        ahead = max(prefetched, zero.max_reuse_distance // 2)
+        # A single rank computes with its shards where they lie.
+        in_place = self.ranks == 1 and (self.on_cpu or not self.settings.offloads("param"))
+        # The most elements that are gathered at once.
+        self._gathered = 0 if in_place else min(sum(numels), persistent + self.largest_module + ahead)
+
     def fragment(self, numel: int) -> int:
         return math.ceil(numel / self.ranks)
 
     def _sub_groups(self) -> list[int]:
+        """This rank's element count in each of the sub-groups that DeepSpeed updates one after the other."""
         groups = [0]
         for numel in self.trained:
             if groups[-1] >= self.zero.sub_group_size:
@@ -220,7 +266,7 @@ class _ShardedWeights(Footprint):
         return common + held(HOST, masters=FP32 * self.shard, gradients=(self.summed_width + FP32) * self.shard)
 
     def start_up(self) -> Iterator[Held]:
-        # The stored weights are mapped whole while they are dealt out.
+        # The stored weights are mapped whole while they are partitioned.
         yield self._weights() + held(HOST, temporaries=self.weights)
 
     def update(self, scratch: Held) -> Iterator[Held]:
@@ -232,36 +278,27 @@ class _ShardedWeights(Footprint):
             return
         group = max(self._sub_groups())
         yield held(DEVICE, temporaries=_FP64 * self.fragment(self.largest))
-        yield held(DEVICE, temporaries=(FP32 + self.summed_width % FP32) * group)
+        # A sub-group's gradients in fp32, and beside them the flat 16-bit ones from which they are made.
+        narrow_width = self.summed_width if self.summed_width < FP32 else 0
+        yield held(DEVICE, temporaries=(FP32 + narrow_width) * group)
         yield held(DEVICE, temporaries=FP32 * group) + scratch
 
-    def _kept(self, arrived: int, waiting: list[int]) -> Held:
+    def _gradient_memory(self, arrived: int, waiting: list[int]) -> Held:
         gathered = held(DEVICE, buckets=self.width * self._gathered)
         if not self.reduces:
             return gathered + self._downloading(waiting)
-        return gathered + held(DEVICE, temporaries=self.width * sum(numel for numel in waiting if numel > self.bucket))
+        return gathered + held(DEVICE, temporaries=self._oversized_bytes(waiting))
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        zero, every = self.zero, [*self.trained, *self.frozen]
-        persistent = sum(numel for numel in every if numel <= zero.param_persistence_threshold)
-        # Each module prefetches a bucket more, so gathering runs ahead until it meets the limit.
-        prefetched = zero.max_live_parameters if zero.prefetch_bucket_size else 0
-        # Parameters that the backward pass comes back to within the reuse distance stay, and count against that limit.
-        ahead = max(prefetched, zero.max_reuse_distance // 2)
-        # A lone rank computes with its shards where they lie.
-        in_place = self.ranks == 1 and (self.on_cpu or not self.settings.offloads("param"))
-        self._gathered = 0 if in_place else min(sum(every), persistent + self.largest_module + ahead)
-
-    def _reducing(self, waiting: list[int]) -> Held:
+    def _reduction_memory(self, waiting: list[int]) -> Held:
         if not self.reduces:
             return Counter()
-        # One copy to interleave several gradients, and one that gloo reduces in.
-        copies = (len(waiting) > 1) + self.on_cpu
-        offloading = self._offloading_bytes(waiting)
         joined = self.width * sum(waiting)
-        return held(DEVICE, temporaries=max(copies * joined, (len(waiting) > 1) * joined + offloading))
+        # One copy to interleave several gradients, and one that gloo reduces in.
+        interleaved = joined if len(waiting) > 1 else 0
+        gloo_copy = joined if self.on_cpu else 0
+        return held(DEVICE, temporaries=interleaved + max(gloo_copy, self._offloading_bytes(waiting)))
 
 
 def footprint_class(stage: int) -> type[Footprint]:
+    """The memory model of a ZeRO stage."""
     return {0: Footprint, 3: _ShardedWeights}.get(stage, _ShardedOptimizer)

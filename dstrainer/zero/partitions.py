@@ -15,35 +15,41 @@ class Share:
     """This rank's range of a trained parameter, and where it lies in the tensor that DeepSpeed steps."""
 
     parameter: nn.Parameter
+    # The range within the flattened parameter.
     offset: int
     length: int
+    # DeepSpeed's tensors that hold this range among others, and where it starts in both.
     masters: torch.Tensor
     weights: torch.Tensor
     start: int
 
     def of(self, flat: torch.Tensor) -> torch.Tensor:
+        """A view of this range in a tensor that is laid out like `masters`."""
         return flat.detach().view(-1)[self.start : self.start + self.length]
 
 
 @dataclass
 class Stage(ABC):
+    """One rank's view of a started DeepSpeed optimizer, with the same methods for every ZeRO stage."""
+
     # DeepSpeed's wrapper around the optimizer that it was given; at stage 0 in fp32, that optimizer itself.
     wrapper: Any
     rank: int
 
     @abstractmethod
-    def shares(self) -> Iterator[Share]: ...
+    def shares(self) -> Iterator[Share]:
+        """One for each trained parameter. Its length is 0 if this rank updates none of it."""
 
     def local_range(self, parameter: nn.Parameter) -> tuple[int, torch.Tensor]:
         """The offset and a view of what this rank holds of the weights that the forward pass reads."""
         return 0, parameter.data.view(-1)
 
     def gradient(self, share: Share) -> torch.Tensor | None:
-        """While DeepSpeed steps, until the share has been updated."""
+        """The share's gradient. It is valid only during DeepSpeed's step, until the share has been updated."""
         return None if share.masters.grad is None else share.of(share.masters.grad)
 
     def end_accumulation(self) -> None:  # noqa: B027 (only ZeRO-3 has anything to reset)
-        """What DeepSpeed's own step does before it looks at the gradient."""
+        """Do what DeepSpeed's own step does before it looks at the gradient."""
 
     @abstractmethod
     def publish_weights(self) -> None:
@@ -51,16 +57,19 @@ class Stage(ABC):
 
     @property
     def loss_scaler(self) -> Any:
+        """The object that holds the loss scale, which stage 0 names differently. None if there is none."""
         return getattr(self.wrapper, "loss_scaler", None) or getattr(self.wrapper, "loss_scale_config", None)
 
 
 class Unsharded(Stage):
+    """Stage 0: every rank holds and updates everything."""
+
     def shares(self) -> Iterator[Share]:
-        masters = parameters = self.wrapper.param_groups[0]["params"]
-        if hasattr(self.wrapper, "fp16_groups"):
-            parameters = self.wrapper.fp16_groups[0]
+        masters = self.wrapper.param_groups[0]["params"]
+        # In fp32 the parameters are their own masters.
+        parameters = self.wrapper.fp16_groups[0] if hasattr(self.wrapper, "fp16_groups") else masters
         for parameter, master in zip(parameters, masters, strict=True):
-            yield Share(parameter, 0, parameter.numel(), master, parameter, 0)
+            yield Share(parameter, offset=0, length=parameter.numel(), masters=master, weights=parameter, start=0)
 
     def publish_weights(self) -> None:
         """Every rank holds everything."""
@@ -72,12 +81,22 @@ class ShardedOptimizer(Stage):
     def shares(self) -> Iterator[Share]:
         masters = self.wrapper.single_partition_of_fp32_groups[0]
         weights = self.wrapper.parallel_partitioned_bit16_groups[0][self.rank]
-        first = self.rank * masters.numel()
+        partition_start = self.rank * masters.numel()
+        partition_stop = partition_start + masters.numel()
         # A parameter's own _hp_mapping is wrong under round_robin_gradients.
-        placed = zip(self.wrapper.round_robin_bit16_groups[0], self.wrapper.round_robin_bit16_offsets[0], strict=True)
-        for parameter, place in placed:
-            start, stop = max(place, first), min(place + parameter.numel(), first + masters.numel())
-            yield Share(parameter, start - place, max(0, stop - start), masters, weights, start - first)
+        parameters = self.wrapper.round_robin_bit16_groups[0]
+        parameter_starts = self.wrapper.round_robin_bit16_offsets[0]
+        for parameter, parameter_start in zip(parameters, parameter_starts, strict=True):
+            start = max(parameter_start, partition_start)
+            stop = min(parameter_start + parameter.numel(), partition_stop)
+            yield Share(
+                parameter,
+                offset=start - parameter_start,
+                length=max(0, stop - start),
+                masters=masters,
+                weights=weights,
+                start=start - partition_start,
+            )
 
     def publish_weights(self) -> None:
         all_gather_dp_groups(
@@ -106,11 +125,13 @@ class ShardedWeights(Stage):
             return super().gradient(share)
         # Without offload a sub-group's gradients are joined only when its turn comes.
         sub_group, _, _ = self.wrapper.grad_position[self.wrapper.get_param_id(share.parameter)]
-        place = [id(parameter) for parameter in self.wrapper.fp16_groups[sub_group]].index(id(share.parameter))
-        return self.wrapper.averaged_gradients[sub_group][place][: share.length]
+        ids = [id(parameter) for parameter in self.wrapper.fp16_groups[sub_group]]
+        index = ids.index(id(share.parameter))
+        return self.wrapper.averaged_gradients[sub_group][index][: share.length]
 
     def local_range(self, parameter: Any) -> tuple[int, torch.Tensor]:
         offset = self.rank * parameter.partition_numel()
+        # The slice leaves out the padding behind the parameter's end.
         return offset, parameter.ds_tensor.data[: max(0, parameter.ds_numel - offset)]
 
     def end_accumulation(self) -> None:
@@ -120,7 +141,8 @@ class ShardedWeights(Stage):
         # Gathered copies are stale now.
         self.wrapper.parameter_offload.partition_all_parameters()
         self.wrapper.invalidate_secondary_tensor()
-        if persistent := self.wrapper.persistent_parameters:
+        persistent = self.wrapper.persistent_parameters
+        if persistent:
             persistent[0].all_gather(persistent)
 
 

@@ -25,6 +25,7 @@ class PinnedMemory:
         self.release.atexit = False
 
     def zeros(self, length: int, dtype: torch.dtype, *, pinned: bool = True) -> torch.Tensor:
+        """A flat host tensor of zeros."""
         if not length:
             return torch.zeros(0, dtype=dtype)
         # Pages of its own, since the runtime refuses to register one twice.
@@ -40,11 +41,12 @@ class PinnedMemory:
         return tensor
 
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A pinned copy of the tensor."""
         return self.zeros(tensor.numel(), tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def _register(tensor: torch.Tensor) -> bool:
-    """False on an accelerator that can pin only through torch."""
+    """Pin the tensor's pages in place. Return False on an accelerator that can pin only through torch."""
     try:
         return bool(get_accelerator().register_host_memory(tensor.data_ptr(), tensor.nbytes))
     except RuntimeError as error:

@@ -1,6 +1,6 @@
 """A task's networks as the one module that DeepSpeed wraps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ class TaskModule(nn.Module):
         self.last_metrics: Mapping[str, torch.Tensor | float] = {}
 
     def forward(self, batch: Any, instead: Callable[[Mapping[str, nn.Module]], None] | None = None) -> Any:
+        """Return the task's summed loss on the batch, or call `instead` with the networks."""
         if instead:
             return instead(self.by_name)
         result = self.task.loss(self.by_name, batch)
@@ -36,32 +37,36 @@ class TaskModule(nn.Module):
 
     def keyed_parameters(self) -> dict[str, tuple[Any, tuple[str, ...]]]:
         """Each parameter under its first key, with the keys that are tied to it."""
-        return _without_ties(
-            (tensor_key(network, name), parameter)
-            for network, module in self.by_name.items()
-            for name, parameter in module.named_parameters(remove_duplicate=False)
-        )
+        keyed = []
+        for network, module in self.by_name.items():
+            for name, parameter in module.named_parameters(remove_duplicate=False):
+                keyed.append((tensor_key(network, name), parameter))
+        return _group_ties(keyed)
 
     def group_settings(self, groups: list[ParameterGroup]) -> dict[str, GroupSettings]:
-        """A pattern may match any of a parameter's keys, with or without its network."""
-        names = {
-            key: [name for each in (key, *aliases) for name in (each, split_key(each)[1])]
-            for key, (_, aliases) in self.keyed_parameters().items()
-        }
+        """Each parameter's settings. A pattern may match any of its keys, with or without the network."""
+        names: dict[str, list[str]] = {}
+        for key, (_, aliases) in self.keyed_parameters().items():
+            names[key] = []
+            for tied_key in (key, *aliases):
+                _, name = split_key(tied_key)
+                names[key] += [tied_key, name]
         return assign_groups(groups, names)
 
     def keyed_buffers(self) -> dict[str, tuple[Any, tuple[str, ...]]]:
-        """The same for the buffers that a state dict holds. Looked up anew, since a module may replace one."""
-        return _without_ties(
-            (tensor_key(network, f"{path}.{name}".lstrip(".")), buffer)
-            for network, root in self.by_name.items()
-            for path, module in root.named_modules(remove_duplicate=False)
-            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-            if name not in module._non_persistent_buffers_set
-        )
+        """Like `keyed_parameters`, for the persistent buffers. Do not cache them: a module may replace one."""
+        keyed = []
+        for network, root in self.by_name.items():
+            for path, module in root.named_modules(remove_duplicate=False):
+                for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                    if name not in module._non_persistent_buffers_set:
+                        full_name = f"{path}.{name}".lstrip(".")
+                        keyed.append((tensor_key(network, full_name), buffer))
+        return _group_ties(keyed)
 
 
-def _without_ties(keyed: Any) -> dict[str, tuple[Any, tuple[str, ...]]]:
+def _group_ties(keyed: Iterable[tuple[str, torch.Tensor]]) -> dict[str, tuple[Any, tuple[str, ...]]]:
+    """Map each tensor's first key to the tensor and its other keys."""
     keys_of: dict[torch.Tensor, list[str]] = {}
     for key, tensor in keyed:
         keys_of.setdefault(tensor, []).append(key)

@@ -19,13 +19,12 @@ Json = dict[str, Any]
 
 
 def read_config(name: str) -> Json:
-    """The file at this path, or else the preset of this name."""
+    """Read the file at this path, or else the preset of this name."""
     path = Path(name).expanduser()
-    presets = {
-        entry.name.removesuffix(".json"): entry
-        for entry in resources.files("dstrainer.ds_configs").iterdir()
-        if entry.name.endswith(".json")
-    }
+    presets = {}
+    for entry in resources.files("dstrainer.ds_configs").iterdir():
+        if entry.name.endswith(".json"):
+            presets[entry.name.removesuffix(".json")] = entry
     if name in presets and not path.is_file():
         return _parse(presets[name].read_text(), name)
     if not path.exists():
@@ -37,13 +36,16 @@ def read_config(name: str) -> Json:
 
 def _parse(text: str, name: str) -> Json:
     def clean_block(pairs: list[tuple[str, Any]]) -> Json:
-        # JSON has no comments, so people write them as keys.
-        kept = [(key, value) for key, value in pairs if not key.startswith(("_", "//", "#")) and key != "comment"]
         block: Json = {}
-        for key, value in kept:
+        for key, value in pairs:
+            # JSON has no comments, so people write them as keys.
+            if key.startswith(("_", "//", "#")) or key == "comment":
+                continue
             if key in block:
                 raise UserError(f"{name}: the key {key!r} stands twice in one block. Remove one.")
-            block[key] = _KEYWORDS.get(value.strip(" ,").lower(), value) if isinstance(value, str) else value
+            if isinstance(value, str):
+                value = _KEYWORDS.get(value.strip(" ,").lower(), value)
+            block[key] = value
         return block
 
     try:
@@ -67,7 +69,8 @@ def _parse(text: str, name: str) -> Json:
 def _depth(value: Any) -> int:
     if not isinstance(value, dict | list):
         return 0
-    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+    children = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(_depth, children), default=0)
 
 
 def lookup(config: Json, path: str) -> Any:
@@ -79,6 +82,7 @@ def lookup(config: Json, path: str) -> Any:
 
 
 def assign(config: Json, path: str, value: Any) -> None:
+    """Set the value at a dotted path, and make the blocks that lead to it."""
     *parents, last = path.split(".")
     for key in parents:
         config = config.setdefault(key, {})
@@ -86,6 +90,7 @@ def assign(config: Json, path: str, value: Any) -> None:
 
 
 def remove(config: Json, path: str) -> Any:
+    """Remove the value at a dotted path and return it, or None."""
     parent_path, _, last = path.rpartition(".")
     parent = lookup(config, parent_path) if parent_path else config
     return parent.pop(last, None) if isinstance(parent, dict) else None

@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,12 +18,18 @@ from dstrainer.zero.config.read import Json, assign
 
 logger = logging.getLogger(__name__)
 
+# DeepSpeed's schedulers that --schedule.name has too.
 _SHAPES: dict[str, ScheduleName] = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _PARAMS = "scheduler.params"
+_WARMUP = f"{_PARAMS}.warmup_num_steps"
+_FLOOR = f"{_PARAMS}.cos_min_ratio"
 
 
 def merge_schedule(merger: Merger, given: ScheduleConfig, lr: float) -> ScheduleConfig:
-    """Fill in the schedule's options, and the file's block if it stands. A block without warm-up is removed."""
+    """Merge the --schedule options with the file's block, and write the result to both.
+
+    A block without a warm-up is removed.
+    """
     kind = merger.stated("scheduler.type")
     if kind is None:
         if merger.stated(_PARAMS):
@@ -39,30 +46,40 @@ def merge_schedule(merger: Merger, given: ScheduleConfig, lr: float) -> Schedule
         merger.conflict("schedule.min_ratio", given.min_ratio, "scheduler.type", f"{kind}, which has no floor")
     if shape is None:
         return given
-    path = f"{_PARAMS}.warmup_num_steps"
-    warmup = merger.choose("schedule.warmup_steps", given.warmup_steps, path, merger.number(path, whole=True))
-    floor_path = f"{_PARAMS}.cos_min_ratio"
-    floor = merger.choose("schedule.min_ratio", given.min_ratio, floor_path, merger.number(floor_path))
+
+    warmup = merger.choose("schedule.warmup_steps", given.warmup_steps, _WARMUP, merger.number(_WARMUP, whole=True))
+    floor = merger.choose("schedule.min_ratio", given.min_ratio, _FLOOR, merger.number(_FLOOR))
     params = merger.file["scheduler"].get("params")
-    if warmup is None and not (isinstance(params, dict) and "warmup_num_steps" in params):
-        warmup = inspect.signature(getattr(lr_schedules, kind)).parameters["warmup_num_steps"].default
+    if not isinstance(params, dict):
+        params = {}
+    # A key that is left out means DeepSpeed's default, unlike one that says "auto".
+    if warmup is None and "warmup_num_steps" not in params:
+        warmup = _parameters_of(kind)["warmup_num_steps"].default
     merged = replace(given, name=shape, warmup_steps=warmup, min_ratio=floor)
     if not warmup:
         # DeepSpeed's classes refuse to go without a warm-up, and ours have the same shapes.
-        total = merger.number(f"{_PARAMS}.total_num_steps", whole=True)
-        if total is not None:
-            logger.warning(
-                "%s: without a warm-up the decay spans the run, not total_num_steps (%d).", merger.name, total
-            )
-        del merger.file["scheduler"]
+        _remove_block(merger)
         return _with_defaults(merged)
-    merger.file["scheduler"]["params"] = params if isinstance(params, dict) else {}
-    assign(merger.file, path, warmup)
+
+    merger.file["scheduler"]["params"] = params
+    assign(merger.file, _WARMUP, warmup)
     if shape != "cosine":
         assign(merger.file, f"{_PARAMS}.warmup_max_lr", lr)
     elif floor is not None:
-        assign(merger.file, floor_path, floor)
+        assign(merger.file, _FLOOR, floor)
     return merged
+
+
+def _remove_block(merger: Merger) -> None:
+    total = merger.number(f"{_PARAMS}.total_num_steps", whole=True)
+    if total is not None:
+        logger.warning("%s: without a warm-up the decay spans the run, not total_num_steps (%d).", merger.name, total)
+    del merger.file["scheduler"]
+
+
+def _parameters_of(kind: str) -> Mapping[str, inspect.Parameter]:
+    """The constructor arguments of DeepSpeed's scheduler class. The first is the optimizer."""
+    return inspect.signature(getattr(lr_schedules, kind)).parameters
 
 
 def _with_defaults(config: ScheduleConfig) -> ScheduleConfig:
@@ -72,12 +89,13 @@ def _with_defaults(config: ScheduleConfig) -> ScheduleConfig:
 
 
 def _check_block(merger: Merger, kind: Any) -> None:
+    """Raise unless the block names one of DeepSpeed's schedulers, and only arguments that it takes."""
     if kind not in lr_schedules.VALID_LR_SCHEDULES:
         valid = ", ".join(lr_schedules.VALID_LR_SCHEDULES)
         raise UserError(
             f"{merger.name}: scheduler.type {kind!r} is not one of {valid}. Or remove it and use --schedule.name."
         )
-    known = list(inspect.signature(getattr(lr_schedules, kind)).parameters)[1:]
+    known = list(_parameters_of(kind))[1:]
     params = merger.stated(_PARAMS) or {}
     if not isinstance(params, dict):
         raise UserError(f"{merger.name}: {_PARAMS} is {params!r}; it must be a block in braces.")
@@ -92,21 +110,26 @@ def _check_block(merger: Merger, kind: Any) -> None:
 def complete_block(block: Json, total_steps: int, name: str) -> None:
     """Fill in what depends on the run's length."""
     params = block.setdefault("params", {})
-    if (
-        block["type"] in ("WarmupDecayLR", "WarmupCosineLR")
-        and params.setdefault("total_num_steps", total_steps) != total_steps
-    ):
+    if block["type"] not in ("WarmupDecayLR", "WarmupCosineLR"):
+        return
+    params.setdefault("total_num_steps", total_steps)
+    if params["total_num_steps"] != total_steps:
         logger.warning("%s: the schedule spans %s steps, and the run %d.", name, params["total_num_steps"], total_steps)
 
 
 def deepspeed_schedule(block: Json, lr: float, betas: tuple[float, float], name: str) -> Schedule:
+    """The block's schedule as a function of the step. A scheduler is made for each call, so there is no state."""
+
     def rates(steps_done: int) -> Rates:
-        holder = torch.optim.Adam([torch.zeros(1)], lr=lr, betas=betas)
+        dummy = torch.optim.Adam([torch.zeros(1)], lr=lr, betas=betas)
+        scheduler_class = getattr(lr_schedules, block["type"])
         # Each run counts from its own first step, whatever the block says.
-        scheduler = getattr(lr_schedules, block["type"])(holder, **block["params"] | {"last_batch_iteration": -1})
+        arguments = block["params"] | {"last_batch_iteration": -1}
+        scheduler = scheduler_class(dummy, **arguments)
         if steps_done:
             scheduler.step(steps_done - 1)
-        return Rates(holder.param_groups[0]["lr"], holder.param_groups[0]["betas"])
+        group = dummy.param_groups[0]
+        return Rates(group["lr"], group["betas"])
 
     try:
         rates(1)

@@ -22,7 +22,13 @@ ZERO = "zero_optimization"
 
 
 def _fields(model: Any) -> list[str]:
-    return [name for key, field in model.model_fields.items() for name in (key, field.alias) if name]
+    """The keys that one of DeepSpeed's pydantic models takes, with their aliases."""
+    keys = []
+    for key, field in model.model_fields.items():
+        keys.append(key)
+        if field.alias:
+            keys.append(field.alias)
+    return keys
 
 
 def _words(text: str) -> list[str]:
@@ -63,6 +69,7 @@ KNOWN_KEYS = {
 _GONE = "DeepSpeed no longer reads it"
 _OWN_CHECKPOINTS = "dstrainer writes its own checkpoints and a whole final model"
 _NEEDS_NORM = "dstrainer always checks the gradient, so that it can skip a non-finite step"
+# Keys that are dropped with a warning, each with the reason.
 WITHOUT_EFFECT = {
     **dict.fromkeys(_REMOVED_TOP_LEVEL_CONFIG_KEYS, "DeepSpeed has removed this feature"),
     **{f"{ZERO}.{key}": "DeepSpeed has removed this feature" for key in _REMOVED_ZERO_CONFIG_KEYS},
@@ -94,6 +101,7 @@ _DATA_PARALLEL = "dstrainer is data-parallel only"
 _OWN_UPDATE = "it replaces the optimizer step, which is dstrainer's"
 _FP32_MASTERS = "dstrainer keeps master weights in fp32"
 _HOST_ONLY = 'NVMe offload is not supported; use "cpu"'
+# For each key: a test of whether its value is refused, and the reason.
 _UNSUPPORTED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "pipeline": (bool, _DATA_PARALLEL),
     "expert_parallel": (bool, _DATA_PARALLEL),
@@ -128,6 +136,7 @@ _UNSUPPORTED: dict[str, tuple[Callable[[Any], bool], str]] = {
 _NEED_A_GPU = ("deterministic_mode", f"{ZERO}.zero_quantized_weights", f"{ZERO}.zero_quantized_gradients")
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 # DeepSpeed checks the types within most blocks, but none at the top level.
+# Each entry has a requirement in words, its test, and the keys that it applies to.
 _TOP_LEVEL_TYPES: list[tuple[str, Callable[[Any], bool], str]] = [
     (
         "true or false",
@@ -163,17 +172,21 @@ def check_keys(config: Json, name: str) -> None:
     for path, reason in WITHOUT_EFFECT.items():
         if remove(config, path) is not None:
             logger.warning("%s: %s has no effect and is ignored: %s.", name, path, reason)
-    if problems := [*_unknown_keys(config), *_wrong_types(config), *_unsupported_settings(config)]:
+    problems = [*_unknown_keys(config), *_wrong_types(config), *_unsupported_settings(config)]
+    if problems:
         raise UserError(f"{name}:\n" + "\n".join(f"  {problem}" for problem in problems))
 
 
 def refuse_gpu_keys(config: Json, name: str) -> None:
+    """Raise if the config turns on a feature that works only on a GPU."""
     for path in _NEED_A_GPU:
         if lookup(config, path):
             raise UserError(f"{name}: {path} needs DeepSpeed's CUDA code, and this run is on the CPU. Remove it.")
 
 
 def _translate_legacy_keys(config: Json, name: str) -> None:
+    """Rewrite the spellings of older DeepSpeed releases as today's, in place."""
+
     def move(old: str, new: str, value: Any) -> None:
         parent = lookup(config, new.rpartition(".")[0]) if "." in new else config
         if not isinstance(parent, dict | None) or lookup(config, new) not in (None, value):
@@ -189,41 +202,53 @@ def _translate_legacy_keys(config: Json, name: str) -> None:
         move("bfloat16", "bf16", config.pop("bfloat16"))
     pinned = remove(config, f"{ZERO}.cpu_offload_use_pin_memory")
     for old, block in (("cpu_offload", "optimizer"), ("cpu_offload_param", "param"), ("cpu_offload_params", "param")):
-        if offload := remove(config, f"{ZERO}.{old}"):
-            move(f"{ZERO}.{old}", f"{ZERO}.offload_{block}.device", "auto" if offload == "auto" else "cpu")
-            if pinned is not None:
-                config[ZERO][f"offload_{block}"].setdefault("pin_memory", pinned)
+        offload = remove(config, f"{ZERO}.{old}")
+        if not offload:
+            continue
+        device = "auto" if offload == "auto" else "cpu"
+        move(f"{ZERO}.{old}", f"{ZERO}.offload_{block}.device", device)
+        if pinned is not None:
+            config[ZERO][f"offload_{block}"].setdefault("pin_memory", pinned)
 
 
 def _unknown_keys(config: Json) -> Iterator[str]:
     for path, known in KNOWN_KEYS.items():
         block = lookup(config, path) if path else config
+        if block in (None, "auto"):
+            continue
         # Another optimizer's parameters would only bury the message about its type.
-        if block in (None, "auto") or (path == "optimizer.params" and not is_adam_block(config)):
+        if path == "optimizer.params" and not is_adam_block(config):
             continue
         if not isinstance(block, dict):
             yield f"{path} is {block!r}; it must be a block in braces."
             continue
         for key in block:
             if key not in known:
-                yield f"unknown key {f'{path}.{key}'.lstrip('.')}. {_suggestion(key, known)}"
+                full_path = f"{path}.{key}".lstrip(".")
+                yield f"unknown key {full_path}. {_suggestion(key, known)}"
 
 
 def _wrong_types(config: Json) -> Iterator[str]:
     for requirement, holds, keys in _TOP_LEVEL_TYPES:
         for key in keys.split():
-            if (value := config.get(key)) not in (None, "auto") and not holds(value):
+            value = config.get(key)
+            if value not in (None, "auto") and not holds(value):
                 yield f"{key} is {value!r}; it must be {requirement}."
 
 
 def _suggestion(key: str, siblings: list[str]) -> str:
-    for path, known in KNOWN_KEYS.items():
-        if key in known and not difflib.get_close_matches(key, siblings, n=1, cutoff=0.8):
-            return f"It belongs {f'in {path}' if path else 'at the top level'}."
-    return f"The nearest valid one is {difflib.get_close_matches(key.lower(), siblings, n=1, cutoff=0)[0]}."
+    """Name the block in which an unknown key is valid, or else the nearest valid key of its own block."""
+    looks_misspelt = bool(difflib.get_close_matches(key, siblings, n=1, cutoff=0.8))
+    if not looks_misspelt:
+        for path, known in KNOWN_KEYS.items():
+            if key in known:
+                return f"It belongs in {path}." if path else "It belongs at the top level."
+    nearest = difflib.get_close_matches(key.lower(), siblings, n=1, cutoff=0)[0]
+    return f"The nearest valid one is {nearest}."
 
 
 def is_adam_block(config: Json) -> bool:
+    """Whether the optimizer block is absent or names a form of Adam."""
     kind = str(lookup(config, "optimizer.type") or "auto").lower()
     return kind in ("auto", "adam", "adamw", "fusedadam", "cpuadam", "deepspeedcpuadam")
 
