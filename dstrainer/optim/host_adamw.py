@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,19 +13,21 @@ from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 from dstrainer.errors import UserError
 from dstrainer.optim import kernel, quantize
 
+# A parameter with fewer elements keeps fp32 moments.
 MIN_8BIT_SIZE = 4096
 
 _FP32_KEYS = ("exp_avg", "exp_avg_sq")
 _8BIT_KEYS = tuple(quantize.layout(0))
+# An element's rounding noise follows from its parameter's `noise_origin`. By default those lie this far apart.
 _DEFAULT_ORIGIN_SPACING = 1_000_003
 
 
 class OptimizerError(UserError, ValueError):
-    """Also a ValueError, which is what callers of torch's optimizers expect."""
+    """A refused setting or tensor. It is also a ValueError, which is what callers of torch's optimizers expect."""
 
 
 class HostAdamW8bit(Optimizer):
-    """`torch.optim.AdamW` with about two bytes of state a parameter. See docs/optimizer.md.
+    """`torch.optim.AdamW` with about two bytes of state per parameter. See docs/optimizer.md.
 
     `foreach` and `fused` have no effect. `amsgrad`, `capturable` and `differentiable` are refused.
     """
@@ -51,7 +54,8 @@ class HostAdamW8bit(Optimizer):
         super().__init__(params, numbers | flags)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        _Settings.of(self.defaults | param_group)
+        """Add a group, unless its hyperparameters are invalid."""
+        _Hyperparameters.from_group(self.defaults | param_group)
         super().add_param_group(param_group)
 
     @torch.no_grad()
@@ -71,6 +75,7 @@ class HostAdamW8bit(Optimizer):
             loss = None if closure is None else closure()
         if not math.isfinite(grad_scale):
             raise OptimizerError(f"grad_scale is {grad_scale}, which would ruin every weight. Skip this step instead.")
+        # Everything is checked before anything is written.
         updates = list(self._updates(outputs or {}))
         if len({id(update.param) for update in updates}) < len(updates):
             raise OptimizerError("HostAdamW8bit was given the same parameter twice. List each parameter once.")
@@ -80,16 +85,17 @@ class HostAdamW8bit(Optimizer):
         return loss
 
     def _updates(self, outputs: Mapping[Tensor, Tensor]) -> Iterator["_Update"]:
+        """A checked update for each parameter that has a gradient."""
         index = 0
         for group_number, group in enumerate(self.param_groups):
-            settings = _Settings.of(group)
+            hyperparameters = _Hyperparameters.from_group(group)
             for position, param in enumerate(group["params"]):
                 index += 1
                 if param.grad is None:
                     continue
                 state = {"step": 0, "noise_origin": index * _DEFAULT_ORIGIN_SPACING} | self.state.get(param, {})
                 try:
-                    yield _Update(param, state, outputs.get(param), settings)
+                    yield _Update(param, state, outputs.get(param), hyperparameters)
                 except OptimizerError as error:
                     name = group["param_names"][position] if "param_names" in group else position
                     raise OptimizerError(f"HostAdamW8bit, parameter {name} of group {group_number}: {error}") from None
@@ -99,8 +105,8 @@ class HostAdamW8bit(Optimizer):
         copies: dict[Tensor, dict[str, Any]] = {}
 
         def withhold_state(_: Optimizer, saved: StateDict) -> StateDict:
-            keys = [key for group in saved["param_groups"] for key in group["params"]]
-            params = [param for group in self.param_groups for param in group["params"]]
+            keys = chain.from_iterable(group["params"] for group in saved["param_groups"])
+            params = chain.from_iterable(group["params"] for group in self.param_groups)
             for key, param in zip(keys, params, strict=False):  # torch's loader reports a mismatch.
                 if key in saved["state"]:
                     copies[param] = {name: _host_copy(value) for name, value in saved["state"][key].items()}
@@ -114,7 +120,7 @@ class HostAdamW8bit(Optimizer):
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _Hyperparameters:
     """A group's hyperparameters, checked."""
 
     lr: float
@@ -125,7 +131,7 @@ class _Settings:
     maximize: bool
 
     @classmethod
-    def of(cls, group: Mapping[str, Any]) -> "_Settings":
+    def from_group(cls, group: Mapping[str, Any]) -> "_Hyperparameters":
         for flag in ("amsgrad", "capturable", "differentiable"):
             if group.get(flag):
                 raise OptimizerError(f"HostAdamW8bit does not support {flag}. Turn it off, or use torch.optim.AdamW.")
@@ -134,15 +140,16 @@ class _Settings:
         except (TypeError, ValueError):
             raise OptimizerError(f"betas is {group['betas']!r}. Give two numbers, such as (0.9, 0.999).") from None
         return cls(
-            lr=_number("lr", group["lr"]),
-            beta1=_number("betas[0]", beta1, below=1),
-            beta2=_number("betas[1]", beta2, below=1),
-            eps=_number("eps", group["eps"]),
-            weight_decay=_number("weight_decay", group["weight_decay"]),
+            lr=_checked_number("lr", group["lr"]),
+            beta1=_checked_number("betas[0]", beta1, below=1),
+            beta2=_checked_number("betas[1]", beta2, below=1),
+            eps=_checked_number("eps", group["eps"]),
+            weight_decay=_checked_number("weight_decay", group["weight_decay"]),
             maximize=bool(group.get("maximize")),
         )
 
     def coefficients(self, step: int, grad_scale: float) -> kernel.Coefficients:
+        """The kernel's constants for one step, with both bias corrections folded into the step size and eps."""
         root_correction = math.sqrt(1 - self.beta2**step)
         return kernel.Coefficients(
             grad_scale=-grad_scale if self.maximize else grad_scale,
@@ -159,28 +166,34 @@ class _Settings:
 class _Update:
     """One parameter's part in a step. It checks every tensor that the kernel will touch, and keeps them alive."""
 
-    def __init__(self, param: Tensor, state: dict[str, Any], output: Tensor | None, settings: _Settings) -> None:
+    def __init__(
+        self, param: Tensor, state: dict[str, Any], output: Tensor | None, hyperparameters: _Hyperparameters
+    ) -> None:
         assert param.grad is not None
         length = param.numel()
-        self.param, self.state, self.output, self.settings = param, state, output, settings
-        self.weight = _dense("the parameter", param, (torch.float32,), length).contiguous()
-        self.grad = _dense("its gradient", param.grad, tuple(kernel.FORMATS), length).contiguous()
-        self.step = _counter(state, "step") + 1
-        self.noise_origin = _counter(state, "noise_origin")
+        self.param = param
+        self.state = state
+        self.output = output
+        self.hyperparameters = hyperparameters
+        self.weight = _checked_dense("the parameter", param, (torch.float32,), length).contiguous()
+        self.grad = _checked_dense("its gradient", param.grad, tuple(kernel.FORMATS), length).contiguous()
+        self.step = _checked_counter(state, "step") + 1
+        self.noise_origin = _checked_counter(state, "noise_origin")
         self.moments = [
-            _writable(f"its state {key!r}", state.get(key), (dtype,), count)
-            for key, (dtype, count) in self._provide_moments().items()
+            _checked_writable(f"its state {key!r}", state.get(key), (dtype,), count)
+            for key, (dtype, count) in self._ensure_moments().items()
         ]
         if output is not None:
-            _writable("its output", output, (torch.bfloat16, torch.float16), length)
+            _checked_writable("its output", output, (torch.bfloat16, torch.float16), length)
             same_as_grad = (output.data_ptr(), output.nbytes) == (self.grad.data_ptr(), self.grad.nbytes)
             if _overlap(output, self.weight) or (_overlap(output, self.grad) and not same_as_grad):
                 raise OptimizerError("its output overlaps it or part of its gradient. Give a tensor of its own.")
 
-    def _provide_moments(self) -> dict[str, tuple[torch.dtype, int]]:
-        """The layout of the moments that the state has. Before the first step it gets zeros."""
+    def _ensure_moments(self) -> dict[str, tuple[torch.dtype, int]]:
+        """Give a new state zero moments. Return the dtype and the length that each of its tensors must have."""
         length = self.param.numel()
-        has_fp32, has_8bit = (not self.state.keys().isdisjoint(keys) for keys in (_FP32_KEYS, _8BIT_KEYS))
+        has_fp32 = any(key in self.state for key in _FP32_KEYS)
+        has_8bit = any(key in self.state for key in _8BIT_KEYS)
         if has_fp32 and has_8bit:
             raise OptimizerError("its state has both fp32 and 8-bit moments. Keep one form.")
         fp32 = has_fp32 or (not has_8bit and length < MIN_8BIT_SIZE)
@@ -191,6 +204,7 @@ class _Update:
         return layout
 
     def segment(self, grad_scale: float) -> kernel.Segment:
+        """This parameter's entry in the kernel call."""
         return kernel.Segment(
             self.weight.data_ptr(),
             self.grad.data_ptr(),
@@ -201,18 +215,20 @@ class _Update:
             output_format=0 if self.output is None else kernel.FORMATS[self.output.dtype],
             noise_origin=self.noise_origin % 2**32,
             step=self.step % 2**32,
-            coefficients=self.settings.coefficients(self.step, grad_scale),
+            coefficients=self.hyperparameters.coefficients(self.step, grad_scale),
         )
 
     def finish(self, live_state: dict[str, Any]) -> None:
+        """After the kernel has run, store the state, and copy back a parameter that is not contiguous."""
         live_state.update(self.state, step=self.step)
         if self.weight is not self.param:
             self.param.copy_(self.weight)
         # Autograd cannot see the kernel's writes, and would accept a backward pass through the old values.
-        torch.autograd.graph.increment_version([self.param] if self.output is None else [self.param, self.output])
+        written = [self.param] if self.output is None else [self.param, self.output]
+        torch.autograd.graph.increment_version(written)
 
 
-def _number(name: str, value: Any, below: float = math.inf) -> float:
+def _checked_number(name: str, value: Any, below: float = math.inf) -> float:
     try:
         if 0 <= value < below:
             return float(value)
@@ -222,7 +238,7 @@ def _number(name: str, value: Any, below: float = math.inf) -> float:
     raise OptimizerError(f"{name} is {value!r}. Give one finite number, at least 0{limit}.")
 
 
-def _counter(state: Mapping[str, Any], key: str) -> int:
+def _checked_counter(state: Mapping[str, Any], key: str) -> int:
     value = state[key]
     if isinstance(value, Tensor) and value.numel() == 1:  # As torch's AdamW keeps its step.
         value = value.item()
@@ -231,7 +247,8 @@ def _counter(state: Mapping[str, Any], key: str) -> int:
     return int(value)
 
 
-def _dense(what: str, tensor: Any, dtypes: tuple[torch.dtype, ...], length: int) -> Tensor:
+def _checked_dense(what: str, tensor: Any, dtypes: tuple[torch.dtype, ...], length: int) -> Tensor:
+    """The tensor, if it is a plain host tensor of this length and one of these dtypes."""
     if not isinstance(tensor, Tensor):
         raise OptimizerError(f"{what} is missing or not a tensor. Give a tensor of {length} elements.")
     if not tensor.is_cpu:
@@ -240,16 +257,21 @@ def _dense(what: str, tensor: Any, dtypes: tuple[torch.dtype, ...], length: int)
         raise OptimizerError(f"{what} is {tensor.dtype}. Keep it in {' or '.join(map(str, dtypes))}.")
     if tensor.numel() != length:
         raise OptimizerError(f"{what} has {tensor.numel()} elements. Give one of {length}.")
-    # Wrappers such as DTensor, and tensors whose storage was freed, have no memory behind their pointer.
-    if tensor.layout != torch.strided or (length and not (tensor.data_ptr() and tensor.untyped_storage().nbytes())):
+    if tensor.layout != torch.strided or (length and not _has_memory(tensor)):
         raise OptimizerError(f"{what} is sparse or has no memory of its own. Give a plain dense tensor.")
     return tensor
 
 
-def _writable(what: str, tensor: Any, dtypes: tuple[torch.dtype, ...], length: int) -> Tensor:
-    if not _dense(what, tensor, dtypes, length).is_contiguous():
+def _checked_writable(what: str, tensor: Any, dtypes: tuple[torch.dtype, ...], length: int) -> Tensor:
+    """The tensor, if the kernel can write to it in place."""
+    if not _checked_dense(what, tensor, dtypes, length).is_contiguous():
         raise OptimizerError(f"{what} is not contiguous. Give a contiguous tensor.")
     return tensor
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """False for wrappers such as DTensor, and for a tensor whose storage was freed."""
+    return tensor.data_ptr() != 0 and tensor.untyped_storage().nbytes() != 0
 
 
 def _overlap(one: Tensor, other: Tensor) -> bool:
@@ -257,4 +279,6 @@ def _overlap(one: Tensor, other: Tensor) -> bool:
 
 
 def _host_copy(value: Any) -> Any:
-    return value.to("cpu", memory_format=torch.contiguous_format, copy=True) if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    return value.to("cpu", memory_format=torch.contiguous_format, copy=True)

@@ -11,8 +11,10 @@ import torch
 from dstrainer.errors import UserError
 
 INSTRUCTION_SET_VARIABLE = "DSTRAINER_INSTRUCTION_SET"
+# The kernel's number for each dtype.
 FORMATS = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 
+# In the order of the kernel's numbers for them.
 _INSTRUCTION_SETS = ("portable", "neon", "avx2", "avx512")
 _INTERFACE_VERSION = 2
 _LIBRARY = "dstrainer.optim._kernel"
@@ -20,6 +22,8 @@ _REMEDY = "Install dstrainer again where there is a C++ compiler; in a checkout,
 
 
 class Coefficients(ctypes.Structure):
+    """The constants of one AdamW step."""
+
     _fields_ = (
         ("grad_scale", ctypes.c_float),
         ("beta1", ctypes.c_float),
@@ -33,6 +37,8 @@ class Coefficients(ctypes.Structure):
 
 
 class Segment(ctypes.Structure):
+    """One contiguous range of weights to update, with its gradient, its moments and an optional 16-bit output."""
+
     _fields_ = (
         ("weight", ctypes.c_void_p),
         ("grad", ctypes.c_void_p),
@@ -51,12 +57,12 @@ class Segment(ctypes.Structure):
 
 
 def available_instruction_sets() -> list[str]:
-    """Those that this processor runs, the fastest last."""
+    """The instruction sets that this processor runs, the fastest last."""
     return [name for number, name in enumerate(_INSTRUCTION_SETS) if _library().dstrainer_supports(number)]
 
 
 def instruction_set() -> str:
-    """The one that the kernel uses: the fastest, unless DSTRAINER_INSTRUCTION_SET names another."""
+    """The instruction set that the kernel uses: the fastest, unless DSTRAINER_INSTRUCTION_SET names another."""
     available = available_instruction_sets()
     chosen = os.environ.get(INSTRUCTION_SET_VARIABLE, "").strip().lower() or available[-1]
     if chosen not in available:
@@ -75,7 +81,7 @@ def adamw(segments: Sequence[Segment]) -> None:
 
 
 def sum_of_squares(values: torch.Tensor) -> float:
-    """Of a contiguous host tensor, in fp64. The result is the same on any processor and thread count."""
+    """Sum the squares of a contiguous host tensor in fp64. The result is the same on any processor and thread count."""
     assert values.is_cpu and values.is_contiguous()
     number = _INSTRUCTION_SETS.index(instruction_set())
     return _library().dstrainer_sum_of_squares(
@@ -85,6 +91,7 @@ def sum_of_squares(values: torch.Tensor) -> float:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
+    """Load the compiled kernel, check its version, and declare its functions."""
     spec = importlib.util.find_spec(_LIBRARY)
     if spec is None:
         raise UserError(f"The compiled optimizer kernel ({_LIBRARY}) is missing. {_REMEDY}")

@@ -41,7 +41,7 @@ class Moments:
 
     `fp32` has the tensors `exp_avg` and `exp_avg_sq`. `host8` and `bnb8` have `exp_avg_codes` and `exp_avg_sq_codes`,
     and in `exp_avg_scales` and `exp_avg_sq_scales` one value for each block that the range touches; blocks start at
-    multiples of 256 of the parameter's offset. `came` has CAME's own tensors and always spans the whole parameter.
+    multiples of BLOCK within the parameter. `came` has CAME's own tensors and always spans the whole parameter.
     """
 
     encoding: Encoding
@@ -103,9 +103,9 @@ class Moments:
         return exp_avg[lead:], exp_avg_sq[lead:]
 
     def fill(self, pieces: Sequence["Moments"]) -> None:
-        """Take over consecutive pieces that cover this range. A block that lies within one piece keeps its bytes."""
+        """Copy in consecutive pieces that cover this range. A block that lies within one piece keeps its bytes."""
         if any(piece.encoding != self.encoding for piece in pieces):
-            self._recode(pieces, self.offset, self.stop)
+            self._reencode(pieces, self.offset, self.stop)
             return
         for piece in pieces:
             self._copy(piece)
@@ -115,14 +115,14 @@ class Moments:
             for block in cut_blocks:
                 start = max(self.offset, block * BLOCK)
                 stop = min(self.stop, (block + 1) * BLOCK)
-                self._recode(pieces, start, stop)
+                self._reencode(pieces, start, stop)
 
     def _copy(self, piece: "Moments") -> None:
         for name, tensor in self.narrow(piece.offset, piece.stop).tensors.items():
             tensor.copy_(piece.tensors[name].view(tensor.shape))
 
-    def _recode(self, pieces: Sequence["Moments"], start: int, stop: int) -> None:
-        """Set elements `start` to `stop` by way of fp32."""
+    def _reencode(self, pieces: Sequence["Moments"], start: int, stop: int) -> None:
+        """Set elements `start` to `stop` by decoding the pieces to fp32 and encoding the result."""
         first_moments = []
         second_moments = []
         for piece in pieces:

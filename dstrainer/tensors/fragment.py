@@ -12,7 +12,8 @@ class Fragment:
     """A contiguous range of one flattened parameter, as live views.
 
     `weight` is what the forward pass reads. `master` is its fp32 original; for a frozen parameter, and in fp32 under
-    some layouts, the two are the same memory. Where several ranks hold the same range, one is `primary`.
+    some layouts, the two are the same memory. `offset` is where the range starts in the parameter. Where several ranks
+    hold the same range, one is `primary`. `moments` is its optimizer state.
     """
 
     key: str

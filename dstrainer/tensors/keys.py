@@ -5,6 +5,7 @@ DEFAULT_NETWORK = "model"
 
 
 def tensor_key(network: str, name: str) -> str:
+    """The key of a network's tensor."""
     return f"{network}/{name}"
 
 
