@@ -1,1 +1,1 @@
-"""Readers for the checkpoints of stock DeepSpeed. None of them imports it."""
+"""Readers for the checkpoints that DeepSpeed itself writes. None of them imports it."""

@@ -39,26 +39,34 @@ def open_deepspeed(path: Path) -> Source | None:
 
 
 class _Search:
+    """A search of the folders below `root`, which gives up after MAX_FOLDERS of them."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._visited = 0
 
     def saves(self, folder: Path, depth: int) -> list[Path]:
+        """The checkpoint folders at most `depth` levels down. A `latest` file picks one among the saves beside it."""
         files, children = self._list(folder)
-        if any(_STATE_FILE.fullmatch(name) for name in files) or (
-            "latest_universal" in files and folder / PARAMETERS in children
-        ):
+        has_states = any(_STATE_FILE.fullmatch(name) for name in files)
+        is_universal = "latest_universal" in files and folder / PARAMETERS in children
+        if has_states or is_universal:
             return [folder]
-        below = [save for child in children if depth for save in self.saves(child, depth - 1)]
+        below: list[Path] = []
+        if depth:
+            for child in children:
+                below += self.saves(child, depth - 1)
         own = [save for save in below if save.parent == folder]
         models = [save.name for save in own if _ACCELERATE_MODEL.fullmatch(save.name)]
         if len(models) > 1:
             raise UserError(f"{folder} holds several models ({', '.join(models)}). Name the folder of one of them.")
         if "latest" in files and own:
-            return [_named_by_latest(folder, own), *(save for save in below if save not in own)]
+            deeper = [save for save in below if save not in own]
+            return [_named_by_latest(folder, own), *deeper]
         return below
 
     def _list(self, folder: Path) -> tuple[list[str], list[Path]]:
+        """The names of a folder's files, and its subfolders. Both are empty if it cannot be read."""
         self._visited += 1
         if self._visited > MAX_FOLDERS:
             raise UserError(f"{self._root} has over {MAX_FOLDERS} folders to search. Name the checkpoint's own folder.")
@@ -68,7 +76,8 @@ class _Search:
         except OSError:
             return [], []
         files = [name for name, is_folder in entries.items() if not is_folder]
-        return files, sorted(folder / name for name, is_folder in entries.items() if is_folder)
+        children = [folder / name for name, is_folder in entries.items() if is_folder]
+        return files, sorted(children)
 
 
 def _named_by_latest(folder: Path, saves: list[Path]) -> Path:
@@ -94,17 +103,19 @@ def _refuse_several_runs(path: Path, saves: list[Path]) -> None:
 
 
 def _read_newest(saves: list[Path]) -> Source:
-    """Damaged saves are passed over, with a warning, as long as there is a whole one."""
+    """Read the newest save that is whole, and warn of the damaged ones that were passed over."""
     damage: list[DamagedCheckpointError] = []
-    ages = {}
+    recency = {}
     for save in saves:
         try:
-            with _known_layout(save):
+            with _reporting_bad_structure(save):
                 file = first_model_file(save)
-                ages[save] = (int(load_pickle(file)["global_steps"]), not _is_universal(save), file.stat().st_mtime)
+                step = int(load_pickle(file)["global_steps"])
+                # At the same step, the original wins over its conversion.
+                recency[save] = (step, not _is_universal(save), file.stat().st_mtime)
         except DamagedCheckpointError as error:
             damage.append(error)
-    for save in sorted(ages, key=ages.__getitem__, reverse=True):
+    for save in sorted(recency, key=recency.__getitem__, reverse=True):
         try:
             source = _read(save)
         except DamagedCheckpointError as error:
@@ -121,13 +132,16 @@ def _is_universal(folder: Path) -> bool:
 
 
 def _read(folder: Path) -> Source:
-    with _known_layout(folder):
+    with _reporting_bad_structure(folder):
         return read_universal(folder) if _is_universal(folder) else read_zero(folder)
 
 
 @contextlib.contextmanager
-def _known_layout(folder: Path) -> Iterator[None]:
-    """A pickle can hold anything, so the readers take its structure on trust and fail here."""
+def _reporting_bad_structure(folder: Path) -> Iterator[None]:
+    """Turn the errors of an unexpected structure into a DamagedCheckpointError.
+
+    A pickle can hold anything, so the readers take its structure on trust and fail here.
+    """
     try:
         yield
     except (AttributeError, LookupError, TypeError, ValueError) as error:

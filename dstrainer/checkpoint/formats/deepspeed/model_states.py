@@ -28,24 +28,27 @@ SINGLE_MODEL_FILE = "mp_rank_00_model_states.pt"
 # The entry of `run_state` that lists the model's tensors whose values are in none of the files.
 UNSAVED = "unsaved_tensors"
 _COMPARED_ELEMENTS = 64
+_SAME_ON_ALL_RANKS = ("global_steps", "dp_world_size", "ds_version", "param_shapes", "frozen_param_shapes")
 
 
 def rank_model_file(rank: int) -> str:
+    """The name of a rank's model file under ZeRO-3."""
     return f"zero_pp_rank_{rank}_{SINGLE_MODEL_FILE}"
 
 
 def mixed_saves(first: Path, second: Path, difference: str) -> DamagedCheckpointError:
+    """The error for two files that cannot belong to one checkpoint."""
     return DamagedCheckpointError(
         f"{second} and {first.name} come from different saves: {difference}. Put the files of one save in the folder."
     )
 
 
-def require_same(paths: list[Path], facts: list[dict[str, Any]]) -> None:
-    """Every rank of one save records the same facts."""
-    for path, own in zip(paths, facts, strict=True):
+def require_same(paths: list[Path], metadata: list[dict[str, Any]]) -> None:
+    """Raise unless every rank's file has the same metadata, as those of one save do."""
+    for path, own in zip(paths, metadata, strict=True):
         for name, value in own.items():
-            if value != facts[0][name]:
-                values = f" ({value} and {facts[0][name]})" if len(str(value)) < 60 else ""
+            if value != metadata[0][name]:
+                values = f" ({value} and {metadata[0][name]})" if len(str(value)) < 60 else ""
                 raise mixed_saves(paths[0], path, f"they differ in {name}{values}")
 
 
@@ -59,6 +62,7 @@ def require_file(path: Path, world_size: int | None = None) -> Path:
 
 
 def parallel_checkpoint(folder: Path, kind: str) -> UserError:
+    """The error for a checkpoint with expert, pipeline or tensor parallelism."""
     return UserError(
         f"{folder} was saved with {kind} parallelism, which cannot be read: only plain ZeRO can. "
         "Use the converter of the framework that wrote it."
@@ -67,7 +71,7 @@ def parallel_checkpoint(folder: Path, kind: str) -> UserError:
 
 @dataclass
 class ModelStates:
-    """One file under ZeRO-1 and 2, and one for each rank under ZeRO-3, where `partitioned` is true."""
+    """The loaded model files: one under ZeRO-1 and 2, or one for each rank under ZeRO-3, which is `partitioned`."""
 
     paths: list[Path]
     states: list[dict[str, Any]]
@@ -79,27 +83,38 @@ class ModelStates:
 
     @property
     def step(self) -> int:
+        """The number of updates that were applied."""
         return int(self.first["global_steps"]) - int(self.first.get("skipped_steps") or 0)
 
     @property
     def groups(self) -> list[dict[str, tuple[int, ...]]]:
         """The shapes of the optimizer's parameters, in the order in which each group was flattened."""
-        return [{name: tuple(shape) for name, shape in group.items()} for group in self.first["param_shapes"] or ()]
+        groups = []
+        for group in self.first["param_shapes"] or ():
+            groups.append({name: tuple(shape) for name, shape in group.items()})
+        return groups
 
-    def agreements(self, masters: dict[str, Stored]) -> Iterator[tuple[FlatArray, bool]]:
-        """Under ZeRO-1 and 2 this file holds the masters too, rounded. Whether each piece begins as it does here."""
+    def compare_masters(self, masters: dict[str, Stored]) -> Iterator[tuple[FlatArray, bool]]:
+        """For each piece of the masters: its array, and whether its first elements match the model's weights.
+
+        Under ZeRO-1 and 2 the model file holds the trained weights too, rounded.
+        """
         for name, stored in masters.items():
-            weight, offset = self.first["module"].get(name), 0
+            weight = self.first["module"].get(name)
             if weight is None or tuple(weight.shape) != stored.shape:
                 continue
+            offset = 0
             for array, start, length in stored.pieces:
-                count, limits = min(length, _COMPARED_ELEMENTS), torch.finfo(weight.dtype)
-                master, rounded = array.read(start, start + count), reader_of(weight)(offset, offset + count)
-                yield array, torch.allclose(master.float(), rounded.float(), limits.eps, limits.tiny, equal_nan=True)
+                count = min(length, _COMPARED_ELEMENTS)
+                limits = torch.finfo(weight.dtype)
+                master = array.read(start, start + count).float()
+                rounded = reader_of(weight)(offset, offset + count).float()
+                yield array, torch.allclose(master, rounded, rtol=limits.eps, atol=limits.tiny, equal_nan=True)
                 offset += length
 
 
 def first_model_file(folder: Path) -> Path:
+    """The only model file, or under ZeRO-3 that of rank 0."""
     partitioned = any(folder.glob("zero_pp_rank_*_model_states.pt"))
     if partitioned and (folder / SINGLE_MODEL_FILE).exists():
         raise mixed_saves(folder / rank_model_file(0), folder / SINGLE_MODEL_FILE, "only one of them is of ZeRO-3")
@@ -107,6 +122,7 @@ def first_model_file(folder: Path) -> Path:
 
 
 def load_model_states(folder: Path) -> ModelStates:
+    """Load all model files of a save, and check that they belong together."""
     _refuse_parallel_files(folder)
     path = first_model_file(folder)
     first = load_pickle(path)
@@ -116,8 +132,10 @@ def load_model_states(folder: Path) -> ModelStates:
     world_size = first["dp_world_size"]
     paths = [require_file(folder / rank_model_file(rank), world_size) for rank in range(world_size)]
     states = [first, *map(load_pickle, paths[1:])]
-    facts = ("global_steps", "dp_world_size", "ds_version", "param_shapes", "frozen_param_shapes")
-    require_same(paths, [{name: state.get(name) for name in facts} for state in states])
+    metadata = []
+    for state in states:
+        metadata.append({name: state.get(name) for name in _SAME_ON_ALL_RANKS})
+    require_same(paths, metadata)
     return ModelStates(paths, states, partitioned=True)
 
 
@@ -128,26 +146,36 @@ def build_source(
     folder = model.paths[0].parent
     stored = _with_frozen_and_buffers(model, known)
     ties = _ties(model, stored)
-    stored = {name: stored[name] for name in (*model.first["module"], *stored) if name in stored and name not in ties}
+    # In the order of the model's state dict, and without the aliases.
+    names = (*model.first["module"], *stored)
+    stored = {name: stored[name] for name in names if name in stored and name not in ties}
     run_state = _run_state(model.first, optimizer)
-    if unsaved := _unsaved(model, {*stored, *ties}):
+    unsaved = _unsaved(model, {*stored, *ties})
+    if unsaved:
         run_state[UNSAVED] = unsaved
-    default_stage = 3 if model.partitioned else 1 if model.groups else 0
-    stage = int(optimizer.get("zero_stage", default_stage))
+    stage = int(optimizer.get("zero_stage", _default_stage(model)))
     if stage >= 2 and model.first.get("frozen_param_shapes", {}) is None:
         log.warning("%s was saved with exclude_frozen_parameters: the frozen weights are not in it.", folder)
+    asset_folders = [folder] if (folder / "latest_universal").exists() else [folder.resolve().parent, folder]
     return PiecedSource(
         path=folder,
         format=format,
         stored=stored,
         ties=ties,
         paths=[*model.paths, *paths],
-        asset_folders=[folder] if (folder / "latest_universal").exists() else [folder.resolve().parent, folder],
+        asset_folders=asset_folders,
         step=model.step,
         world_size=model.first["dp_world_size"],
         stage=stage,
         run_state=run_state,
     )
+
+
+def _default_stage(model: ModelStates) -> int:
+    """The ZeRO stage of a save whose optimizer does not state it."""
+    if model.partitioned:
+        return 3
+    return 1 if model.groups else 0
 
 
 def _refuse_parallel_files(folder: Path) -> None:
@@ -192,6 +220,7 @@ def _with_frozen_and_buffers(model: ModelStates, known: dict[str, Stored]) -> di
 
 
 def _joined_fragments(model: ModelStates, name: str, shape: tuple[int, ...]) -> Stored:
+    """A frozen parameter under ZeRO-3, from the equal, padded shares in the ranks' model files."""
     numel = math.prod(shape)
     share = -(-numel // len(model.states))
     pieces = []
@@ -202,47 +231,52 @@ def _joined_fragments(model: ModelStates, name: str, shape: tuple[int, ...]) -> 
                 f"{path} holds {fragment.numel()} elements of the frozen {name} instead of {share}. "
                 "Parameters that were offloaded to NVMe cannot be read; save without that offload."
             )
-        pieces.append(piece_of(fragment, max(0, min(share, numel - rank * share))))
+        unpadded_length = max(0, min(share, numel - rank * share))
+        pieces.append(piece_of(fragment, unpadded_length))
     return Stored(shape, "frozen", pieces)
 
 
 def _ties(model: ModelStates, stored: dict[str, Stored]) -> dict[str, str]:
-    """From each alias to its tensor's first name."""
+    """Map each alias to the first name of the tensor that it is tied to."""
     module = {name: value for name, value in model.first["module"].items() if isinstance(value, torch.Tensor)}
     views = {name: (tensor.shape, tensor.stride()) for name, tensor in module.items()}
+    ties = {}
     # DeepSpeed goes by addresses, which different views of one memory share, as do all tensors without elements.
-    ties = {
-        alias: name
-        for alias, name in dict(model.first.get("shared_params") or {}).items()
-        if name in stored and 0 not in stored[name].shape and views.get(alias) in (None, views.get(name))
-    }
+    for alias, name in _shared_params(model).items():
+        has_elements = name in stored and 0 not in stored[name].shape
+        is_same_view = views.get(alias) in (None, views.get(name))
+        if has_elements and is_same_view:
+            ties[alias] = name
     # It misses a module that is registered twice in one parent, whose tensors the file shows to be one memory.
     first_names: dict[object, str] = {}
     for name, tensor in module.items():
         first = first_names.setdefault(memory_identity(tensor), name)
         if first != name and first in stored and stored[first].role != "buffer":
             ties[name] = ties.get(first, first)
-    own = ("trained", "frozen", "buffer") if model.partitioned else ("trained", "buffer")
-    return {alias: name for alias, name in ties.items() if alias not in stored or stored[alias].role not in own}
+    # A name that is stored in one of these roles has values of its own, and is no alias.
+    own_roles = ("trained", "frozen", "buffer") if model.partitioned else ("trained", "buffer")
+    independent = {name for name, tensor in stored.items() if tensor.role in own_roles}
+    return {alias: name for alias, name in ties.items() if alias not in independent}
+
+
+def _shared_params(model: ModelStates) -> dict[str, str]:
+    """DeepSpeed's own map from aliases to first names."""
+    return dict(model.first.get("shared_params") or {})
 
 
 def _unsaved(model: ModelStates, present: set[str]) -> list[str]:
+    """The names of the model's tensors whose values are in none of the files."""
     module = model.first["module"]
     # exclude_frozen_parameters removes a tensor's first name only, and leaves the placeholders of its aliases.
-    excluded = {alias for alias, name in dict(model.first.get("shared_params") or {}).items() if name not in module}
+    excluded = {alias for alias, name in _shared_params(model).items() if name not in module}
     accounted = present | excluded
     return [name for name, value in module.items() if isinstance(value, torch.Tensor) and name not in accounted]
 
 
 def _run_state(state: dict[str, Any], optimizer: dict[str, Any]) -> dict[str, Any]:
-    batch_size = (state.get("ds_config") or {}).get("train_batch_size")
-    if not isinstance(batch_size, int):
-        samples, steps = state.get("global_samples"), state["global_steps"]
-        batch_size = samples // steps if samples and steps and samples % steps == 0 else None
-    groups = [
-        {name: _plain(group[name]) for name in ("lr", "betas", "eps", "weight_decay") if name in group}
-        for group in optimizer.get("param_groups") or [{}]
-    ]
+    """The counters and hyperparameters that the save has, as plain JSON values."""
+    batch_size = _global_batch_size(state)
+    groups = _distinct_groups(optimizer)
     scaler = vars(optimizer["loss_scaler"]) if optimizer.get("loss_scaler") else {}
     entries = {
         "samples_seen": state.get("global_samples"),
@@ -250,12 +284,35 @@ def _run_state(state: dict[str, Any], optimizer: dict[str, Any]) -> dict[str, An
         "global_batch_size": batch_size,
         "loss_scaler": {name: value for name, value in scaler.items() if isinstance(value, int | float)},
         "optimizer": groups[0],
-        "other_groups": [group for number, group in enumerate(groups) if group not in groups[:number]][1:],
+        "other_groups": groups[1:],
     }
     return {name: value for name, value in entries.items() if value not in (None, {}, [])}
 
 
+def _global_batch_size(state: dict[str, Any]) -> int | None:
+    """The config's batch size, or else the samples per step, if that is a whole number."""
+    batch_size = (state.get("ds_config") or {}).get("train_batch_size")
+    if isinstance(batch_size, int):
+        return batch_size
+    samples = state.get("global_samples")
+    steps = state["global_steps"]
+    if samples and steps and samples % steps == 0:
+        return samples // steps
+    return None
+
+
+def _distinct_groups(optimizer: dict[str, Any]) -> list[dict[str, Any]]:
+    """The hyperparameters of the optimizer's groups, without repeats. There is at least one entry."""
+    distinct = []
+    for group in optimizer.get("param_groups") or [{}]:
+        settings = {name: _plain(group[name]) for name in ("lr", "betas", "eps", "weight_decay") if name in group}
+        if settings not in distinct:
+            distinct.append(settings)
+    return distinct
+
+
 def _plain(setting: Any) -> Any:
+    """The setting with numbers in the place of tensors, and lists in the place of tuples."""
     if isinstance(setting, list | tuple):
         return [_plain(part) for part in setting]
     return setting.item() if isinstance(setting, torch.Tensor) else setting

@@ -26,6 +26,7 @@ STEP_FILE = "step.pt"
 
 
 def parameter_folder(folder: Path, name: str) -> Path:
+    """The folder for a parameter's files. Raise if its name cannot be a folder's."""
     if "/" in name or "\0" in name or name in ("", ".", ".."):
         raise UserError(
             f"The universal format names a folder after each parameter, which {name!r} cannot be. Rename it."
@@ -34,17 +35,18 @@ def parameter_folder(folder: Path, name: str) -> Path:
 
 
 def read_universal(folder: Path) -> Source:
+    """Open a universal checkpoint. The tensors are read when they are asked for."""
     model = load_model_states(folder)
     optimizer_file = require_file(folder / PARAMETERS / OPTIMIZER_FILE)
     optimizer = load_pickle(optimizer_file)
     # ZeRO-3 has no step for each parameter, only the optimizer's own.
-    shared_step = optimizer.get("optimizer_state_dict", {}).get("state", {}).get(0, {}).get("step", model.step)
+    states = optimizer.get("optimizer_state_dict", {}).get("state", {})
+    shared_step = states.get(0, {}).get("step", model.step)
     files = _Files([optimizer_file])
-    known = {
-        name: files.parameter(parameter_folder(folder, name), shape, "trained", int(shared_step))
-        for group in model.groups
-        for name, shape in group.items()
-    }
+    known = {}
+    for group in model.groups:
+        for name, shape in group.items():
+            known[name] = files.parameter(parameter_folder(folder, name), shape, "trained", int(shared_step))
     _refuse_scrambled(folder, model, known)
     # dstrainer writes the frozen parameters like the others, so that it need not hold them all in memory.
     for name, shape in (model.first.get("frozen_param_shapes") or {}).items():
@@ -55,7 +57,9 @@ def read_universal(folder: Path) -> Source:
 
 def _refuse_scrambled(folder: Path, model: ModelStates, trained: dict[str, Stored]) -> None:
     settings = (model.first.get("ds_config") or {}).get("zero_optimization") or {}
-    if settings.get("round_robin_gradients") and not all(agrees for _, agrees in model.agreements(trained)):
+    if not settings.get("round_robin_gradients"):
+        return
+    if not all(matches for _, matches in model.compare_masters(trained)):
         raise DamagedCheckpointError(
             f"The weights in {folder} are scrambled: ds_to_universal.py cannot convert a run with "
             "round_robin_gradients. Use the checkpoint that it was made from."
@@ -70,6 +74,7 @@ class _Files:
         self._load = functools.lru_cache(maxsize=8)(_load_state)
 
     def parameter(self, folder: Path, shape: tuple[int, ...], role: Role, step: int) -> Stored:
+        """The parameter in this folder. `step` applies unless it has a step file."""
         numel = math.prod(shape)
         weights = self._reader(folder / WEIGHTS_FILE, numel)
         moments = None
@@ -79,7 +84,9 @@ class _Files:
         if (folder / STEP_FILE).exists():
             self.paths.append(folder / STEP_FILE)
             step = int(load_pickle(folder / STEP_FILE))
-        return Stored(shape, role, [Piece(FlatArray(weights, weights(0, 0).dtype, moments, step), 0, numel)])
+        dtype = weights(0, 0).dtype
+        array = FlatArray(weights, dtype, moments, step)
+        return Stored(shape, role, [Piece(array, 0, numel)])
 
     def _reader(self, path: Path, numel: int) -> Reader:
         check_whole(require_file(path))

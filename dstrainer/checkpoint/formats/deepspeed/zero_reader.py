@@ -45,7 +45,8 @@ class _Rank:
         count = self.saved["partition_count"]
         return max(count) if isinstance(count, list) else count
 
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
+        """What is the same on all ranks of one save, under the names by which a message reports a difference."""
         return {
             "world size": self.world_size,
             "ZeRO stage": int(self.saved.get("zero_stage", 1)),
@@ -56,6 +57,7 @@ class _Rank:
 
 
 def read_zero(folder: Path) -> Source:
+    """Open a ZeRO checkpoint of any stage, and check that its files come from one save."""
     model = load_model_states(folder)
     if not model.groups:
         log.warning("%s has no ZeRO optimizer files: reading the model's own weights, without masters.", folder)
@@ -64,28 +66,34 @@ def read_zero(folder: Path) -> Source:
         raise UserError(f"{folder} was saved with NVMe offload, whose swap files cannot be read. Save without it.")
     ranks = _load_ranks(folder, model)
     lay_out = _interleaved_group if model.partitioned else _concatenated_group
-    trained = {
-        name: Stored(shapes[name], "trained", pieces)
-        for group, shapes in enumerate(model.groups)
-        for name, pieces in lay_out(model, ranks, group, {name: math.prod(shape) for name, shape in shapes.items()})
-    }
+    trained = {}
+    for group, shapes in enumerate(model.groups):
+        sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+        for name, pieces in lay_out(model, ranks, group, sizes):
+            trained[name] = Stored(shapes[name], "trained", pieces)
     if not model.partitioned:
         _compare_with_module(model, ranks, trained)
-    if (steps := max(ranks[0].steps)) not in (0, model.step):
+    steps = max(ranks[0].steps)
+    if steps not in (0, model.step):
         log.warning("The optimizer in %s has made %d steps, but the run counts %d.", folder, steps, model.step)
     return build_source(model, trained, ranks[0].saved, [rank.path for rank in ranks], "deepspeed")
 
 
 def _load_ranks(folder: Path, model: ModelStates) -> list[_Rank]:
+    """Load the optimizer files in the order of their ranks. There must be exactly one for each."""
     found: dict[int, Path] = {}
     prefix = ""
     for path in sorted(folder.iterdir()):
-        if match := _OPTIMIZER_FILE.fullmatch(path.name):
-            prefix = match[1]
-            if (twin := found.setdefault(int(match[2]), path)) != path:
-                raise mixed_saves(twin, path, "they are of one rank")
+        match = _OPTIMIZER_FILE.fullmatch(path.name)
+        if not match:
+            continue
+        prefix = match[1]
+        number = int(match[2])
+        if number in found:
+            raise mixed_saves(found[number], path, "they are of one rank")
+        found[number] = path
     ranks = [_load_rank(found[number], model) for number in sorted(found)]
-    require_same([rank.path for rank in ranks], [rank.facts() for rank in ranks])
+    require_same([rank.path for rank in ranks], [rank.metadata() for rank in ranks])
     world_size = ranks[0].world_size if ranks else model.first["dp_world_size"]
     for number in range(world_size):
         name = f"{prefix}zero_pp_rank_{number}_mp_rank_00_optim_states.pt"
@@ -112,7 +120,8 @@ def _load_rank(path: Path, model: ModelStates) -> _Rank:
     steps = [int(state.get("step", shared_step)) for state in states]
     arrays = []
     for master, state, step in zip(masters, states, steps, strict=True):
-        moments = moment_readers(state, master.numel()) if state or model.step else (no_moment, no_moment)
+        is_before_first_step = not state and not model.step
+        moments = (no_moment, no_moment) if is_before_first_step else moment_readers(state, master.numel())
         arrays.append(FlatArray(reader_of(master), master.dtype, moments, step))
     return _Rank(path, saved | {"param_groups": groups}, masters, steps, arrays)
 
@@ -120,22 +129,26 @@ def _load_rank(path: Path, model: ModelStates) -> _Rank:
 def _interleaved_group(
     model: ModelStates, ranks: list[_Rank], group: int, sizes: dict[str, int]
 ) -> Iterator[tuple[str, list[Piece]]]:
-    """ZeRO-3: every rank holds an equal, padded share of every parameter."""
+    """Each parameter's pieces under ZeRO-3, where every rank holds an equal, padded share of every parameter."""
     shares = {name: -(-numel // len(ranks)) for name, numel in sizes.items()}
     for rank in ranks:
         _require_size(model, rank.path, group, rank.masters[group].numel(), sum(shares.values()), slack=0)
     offset = 0
     for name, share in shares.items():
-        lengths = (max(0, min(share, sizes[name] - number * share)) for number in range(len(ranks)))
-        yield name, [Piece(rank.arrays[group], offset, length) for rank, length in zip(ranks, lengths, strict=True)]
+        pieces = []
+        for number, rank in enumerate(ranks):
+            unpadded_length = max(0, min(share, sizes[name] - number * share))
+            pieces.append(Piece(rank.arrays[group], offset, unpadded_length))
+        yield name, pieces
         offset += share
 
 
 def _concatenated_group(
     model: ModelStates, ranks: list[_Rank], group: int, sizes: dict[str, int]
 ) -> Iterator[tuple[str, list[Piece]]]:
-    """ZeRO-1 and 2: the parameters are laid end to end, and the whole is cut into one partition for each rank.
+    """Each parameter's pieces under ZeRO-1 and 2.
 
+    The parameters are laid end to end, and the whole is cut into one partition for each rank.
     `param_slice_mappings` is not used, because it is wrong under `round_robin_gradients`.
     """
     recorded = ranks[0].saved.get("param_alignment_paddings")
@@ -144,12 +157,15 @@ def _concatenated_group(
     _require_size(model, ranks[0].path, group, sum(lengths), sum(sizes.values()) + sum(paddings), slack=2 * len(ranks))
     start = 0
     for (name, numel), padding in zip(sizes.items(), paddings, strict=True):
-        pieces, base = [], 0
+        pieces = []
+        partition_start = 0
         for rank, length in zip(ranks, lengths, strict=True):
-            first, last = max(start - base, 0), min(start + numel - base, length)
-            if first < last:
-                pieces.append(Piece(rank.arrays[group], first, last - first))
-            base += length
+            first = max(start - partition_start, 0)
+            stop = min(start + numel - partition_start, length)
+            if first < stop:
+                pieces.append(Piece(rank.arrays[group], first, stop - first))
+            partition_start += length
+        # A parameter without elements still needs one piece.
         yield name, pieces or [Piece(ranks[0].arrays[group], 0, 0)]
         start += numel + padding
 
@@ -160,12 +176,18 @@ def _require_size(model: ModelStates, path: Path, group: int, found: int, needed
 
 
 def _compare_with_module(model: ModelStates, ranks: list[_Rank], trained: dict[str, Stored]) -> None:
-    """This exposes a shard of another run, even one that has the same step."""
-    paths = {id(array): rank.path for rank in ranks for array in rank.arrays}
-    agreements: dict[Path, list[bool]] = {rank.path: [] for rank in ranks}
-    for array, agrees in model.agreements(trained):
-        agreements[paths[id(array)]].append(agrees)
-    for path, agreed in agreements.items():
+    """Raise if a rank's masters do not match the model file's weights.
+
+    This exposes a shard of another run, even one that has the same step.
+    """
+    path_of_array = {}
+    for rank in ranks:
+        for array in rank.arrays:
+            path_of_array[id(array)] = rank.path
+    results: dict[Path, list[bool]] = {rank.path: [] for rank in ranks}
+    for array, matches in model.compare_masters(trained):
+        results[path_of_array[id(array)]].append(matches)
+    for path, matched in results.items():
         # A few may differ in a sound save, where the training loop clamps or rescales a weight after the step.
-        if agreed.count(False) > len(agreed) / 2:
+        if matched.count(False) > len(matched) / 2:
             raise mixed_saves(model.paths[0], path, "their weights differ")
