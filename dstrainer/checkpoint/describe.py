@@ -12,6 +12,7 @@ from dstrainer.utils.text import aligned
 
 
 def describe(source: Source) -> dict[str, Any]:
+    """A source's step, layout, size and networks, as JSON values."""
     return {
         "path": str(source.path),
         "format": source.format,
@@ -34,19 +35,22 @@ def _describe_network(source: Source, network: str) -> dict[str, Any]:
     for info in tensors:
         if info.encoding:
             encodings[info.encoding] += info.numel
-    return {
-        "tensors": len(tensors),
-        **{role: sum(info.numel for info in tensors if info.role == role) for role in ("trained", "frozen", "buffer")},
-        "optimizer_state": dict(encodings),
-    }
+    description: dict[str, Any] = {"tensors": len(tensors)}
+    for role in ("trained", "frozen", "buffer"):
+        description[role] = sum(info.numel for info in tensors if info.role == role)
+    description["optimizer_state"] = dict(encodings)
+    return description
 
 
 def as_text(description: dict[str, Any]) -> str:
-    rows = {
-        key.replace("_", " "): {True: "yes", False: "no"}[value] if isinstance(value, bool) else value
-        for key, value in description.items()
-        if key not in ("bytes", "networks") and value is not None
-    }
+    """Format the result of `describe` as a table."""
+    rows: dict[str, Any] = {}
+    for key, value in description.items():
+        if key in ("bytes", "networks") or value is None:
+            continue
+        if isinstance(value, bool):
+            value = "yes" if value else "no"
+        rows[key.replace("_", " ")] = value
     rows["size"] = tqdm.format_sizeof(description["bytes"], "B")
     for name, network in description["networks"].items():
         state = ", ".join(f"{encoding} for {count:,}" for encoding, count in network["optimizer_state"].items())

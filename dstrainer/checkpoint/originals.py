@@ -24,8 +24,10 @@ _WINDOW = 1 << 20
 
 @dataclass(frozen=True)
 class Original:
+    """A tensor's values as they were stored, before rounding."""
+
     dtype: torch.dtype
-    # A flat range, in host memory.
+    # Reads a flat range into host memory.
     read: Callable[[int, int], torch.Tensor]
 
     @classmethod
@@ -34,21 +36,26 @@ class Original:
 
 
 def loses_bits(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    """bf16 and fp16 each lose some of the other's. Masters have no more than fp32's."""
+    """Whether a cast from `wide` to the 16-bit type `narrow` rounds.
+
+    bf16 and fp16 each lose some of the other's bits. A cast to fp32 does not count, since masters have no more.
+    """
     are_plain = all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in (wide, narrow))
     return are_plain and narrow.itemsize == 2 and wide != narrow
 
 
 def unround(live: torch.Tensor, original: torch.Tensor, precision: torch.dtype) -> torch.Tensor:
-    """In fp32."""
+    """In fp32: each original value that rounds to the live one, and the live value elsewhere."""
     original = original.float()
     return torch.where(original.to(precision) == live.to(precision), original, live.float())
 
 
 def restore_masters(masters: torch.Tensor, offset: int, original: Original, precision: torch.dtype) -> None:
-    """In place, for the range of a parameter that begins at `offset`."""
+    """Unround master weights in place. They are the range of a parameter that begins at `offset`."""
     for window in masters.split(_WINDOW):
-        window.copy_(unround(window.cpu(), original.read(offset, offset + len(window)), precision))
+        live = window.cpu()
+        stored = original.read(offset, offset + len(window))
+        window.copy_(unround(live, stored, precision))
         offset += len(window)
 
 
@@ -58,7 +65,7 @@ class Unrounded:
 
     live: torch.Tensor
     offset: int
-    # The first that can be read counts.
+    # The first that can be read is used.
     originals: Sequence[Original]
     dtype = torch.float32
 

@@ -1,4 +1,4 @@
-"""What every stored form of a run offers, whoever wrote it. Reading needs no process group."""
+"""The one interface to checkpoints and weights of every format. Reading needs no process group."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -34,22 +34,25 @@ class Source(ABC):
 
     @property
     def networks(self) -> list[str]:
-        keys = (key for first, info in self.tensors.items() for key in (first, *info.aliases))
+        """The names of the networks that have a tensor or an alias here, in order of appearance."""
+        keys: list[str] = []
+        for key, info in self.tensors.items():
+            keys += [key, *info.aliases]
         return list(dict.fromkeys(split_key(key)[0] for key in keys))
 
     def has_ema_of(self, key: str) -> bool:
-        """A run may keep an average of only some of its networks."""
+        """Whether the tensor has EMA weights. A run may keep them for only some of its networks."""
         return self.has_ema and self.tensors[key].role == "trained"
 
     @abstractmethod
     def read(self, key: str, start: int, stop: int, *, ema: bool = False) -> torch.Tensor:
-        """A flat range of the tensor, in its stored dtype: the master of a trained one, or with `ema` its average.
+        """Read a flat range in its stored dtype: a trained tensor's master weights, or with `ema` its EMA weights.
 
-        A tensor without an average is returned as it is. The caller must not write to it.
+        A tensor without EMA weights is returned as it is. The caller must not write to the result.
         """
 
     def read_moments(self, key: str, start: int, stop: int) -> list[Moments]:
-        """Consecutive pieces that cover the range exactly. Only for a tensor that has an `encoding`."""
+        """Read optimizer state, as consecutive pieces that cover the range. The tensor must have an `encoding`."""
         raise KeyError(key)
 
     def assets(self, network: str) -> dict[str, bytes]:

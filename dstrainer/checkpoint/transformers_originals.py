@@ -27,7 +27,7 @@ class _Part:
 
 
 def find_originals(model: Any, precision: torch.dtype) -> Iterator[tuple[torch.Tensor, Original | None]]:
-    """The tensors that loading has rounded. The original is None where the files' layout could not be followed."""
+    """Yield each tensor that loading has rounded, with its original, or with None if it is not found in the files."""
     folder = _folder_of(model)
     source = open_weights(folder) if folder else None
     if source is None or not any(loses_bits(info.dtype, precision) for info in source.tensors.values()):
@@ -38,14 +38,21 @@ def find_originals(model: Any, precision: torch.dtype) -> Iterator[tuple[torch.T
             names.setdefault(tensor, []).append(_PEFT_WRAPPERS.sub("", name))
     for tensor, aliases in names.items():
         shape = tuple(getattr(tensor, "ds_shape", tensor.shape))
-        parts = next(filter(None, (_parts_of(model, name, shape, source) for name in aliases)), None)
-        if parts is None:
+        parts = None
+        for name in aliases:
+            parts = _parts_of(model, name, shape, source)
+            if parts:
+                break
+        if not parts:
             yield tensor, None
-        elif loses_bits(dtype := source.tensors[parts[0].key].dtype, precision):
-            yield tensor, Original(dtype, _reader(source, parts))
+            continue
+        stored_dtype = source.tensors[parts[0].key].dtype
+        if loses_bits(stored_dtype, precision):
+            yield tensor, Original(stored_dtype, _reader(source, parts))
 
 
 def _folder_of(model: Any) -> Path | None:
+    """The folder that the model was loaded from, which may be in the hub's cache."""
     from huggingface_hub import try_to_load_from_cache
 
     name = model.name_or_path
@@ -55,18 +62,22 @@ def _folder_of(model: Any) -> Path | None:
         return Path(name)
     if name.count("/") > 1:
         return None
-    config = try_to_load_from_cache(name, "config.json", revision=getattr(model.config, "_commit_hash", None))
+    revision = getattr(model.config, "_commit_hash", None)
+    config = try_to_load_from_cache(name, "config.json", revision=revision)
     return Path(config).parent if isinstance(config, str) else None
 
 
 class _ViewsOnly(TorchFunctionMode):
-    """Copies would forget where in the loaded tensor they came from."""
+    """Skips copies, which would forget where in the loaded tensor they came from."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if function.__name__ in ("contiguous", "clone") else function(*args, **kwargs or {})
+        if function.__name__ in ("contiguous", "clone"):
+            return args[0]
+        return function(*args, **(kwargs or {}))
 
 
 def _parts_of(model: Any, name: str, shape: tuple[int, ...], source: Source) -> list[_Part] | None:
+    """The stored tensors that make up a loaded one, found by undoing transformers' conversion on the meta device."""
     from transformers.core_model_loading import revert_weight_conversion
 
     whole = torch.empty(shape, device="meta")
@@ -80,9 +91,8 @@ def _parts_of(model: Any, name: str, shape: tuple[int, ...], source: Source) -> 
     for layout in layouts:
         parts = []
         for stored, view in layout.items():
-            keys = (
-                tensor_key(DEFAULT_NETWORK, each) for each in (stored, stored.removeprefix(prefix), prefix + stored)
-            )
+            spellings = (stored, stored.removeprefix(prefix), prefix + stored)
+            keys = [tensor_key(DEFAULT_NETWORK, spelling) for spelling in spellings]
             key = next((key for key in keys if key in source.tensors), None)
             if key and source.tensors[key].shape == view.shape and (view is whole or view._base is whole):
                 parts.append(_Part(key, view))
@@ -92,11 +102,14 @@ def _parts_of(model: Any, name: str, shape: tuple[int, ...], source: Source) -> 
 
 
 def _reader(source: Source, parts: list[_Part]) -> Callable[[int, int], torch.Tensor]:
+    """A function that reads a flat range of the loaded tensor from its stored parts."""
+
     def read_ranges(start: int, stop: int) -> torch.Tensor:
         values = torch.empty(stop - start)
         for part in parts:
             offset = int(part.view.storage_offset())
-            first, end = max(start, offset), min(stop, offset + part.view.numel())
+            first = max(start, offset)
+            end = min(stop, offset + part.view.numel())
             if first < end:
                 values[first - start : end - start] = source.read(part.key, first - offset, end - offset)
         return values
@@ -115,7 +128,7 @@ def _reader(source: Source, parts: list[_Part]) -> Callable[[int, int], torch.Te
 
 
 def forget_assembled() -> None:
-    """Call after a round of reading, to free the one tensor that is kept between reads."""
+    """Free the one tensor that is kept between reads. Call after a round of reading."""
     _latest.cache_clear()
 
 

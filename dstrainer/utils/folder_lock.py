@@ -23,26 +23,30 @@ _RENEWALS_PER_LEASE = 30
 
 
 def lease(path: Path, on_lost: Callable[[LeaseCompromise], None] | None = None) -> SoftFileLease:
+    """A lease that is yet to be acquired. `on_lost` is called from its thread if it cannot be renewed."""
     interval = LEASE_SECONDS / _RENEWALS_PER_LEASE
     return SoftFileLease(path, lease_duration=LEASE_SECONDS, heartbeat_interval=interval, on_compromise=on_lost)
 
 
 @contextmanager
 def folder_locked(folder: Path, on_taken: Callable[[], None]) -> Iterator[None]:
-    """Raises Timeout if a live job holds the folder. `on_taken` is called from a thread if this job loses it.
+    """Hold a folder against other jobs during the block.
 
-    The lock decides at once where it works. The lease beside it tells whether the holder of a lock is still alive.
+    Raises Timeout if a live job holds it. `on_taken` is called from a thread if this job loses it. The lock decides
+    at once where it works. The lease beside it tells whether the holder of a lock is still alive.
     """
-
     released = threading.Event()
 
     def on_lost(loss: LeaseCompromise) -> None:
         # A file server that is away has given the folder to nobody, but filelock renews no more.
-        if loss.reason != "refresh-failed" or not _renew_until(released, Path(loss.lock_file), loss.token):
-            on_taken()
+        if loss.reason == "refresh-failed" and _renew_until(released, Path(loss.lock_file), loss.token):
+            return
+        on_taken()
 
-    lock_file, lease_file = folder / ".lock", folder / ".lease"
-    lock, own_lease = FileLock(lock_file, timeout=0), lease(lease_file, on_lost)
+    lock_file = folder / ".lock"
+    lease_file = folder / ".lease"
+    lock = FileLock(lock_file, timeout=0)
+    own_lease = lease(lease_file, on_lost)
     try:
         try:
             lock.acquire()
@@ -66,7 +70,11 @@ def folder_locked(folder: Path, on_taken: Callable[[], None]) -> Iterator[None]:
 
 
 def _take_lease(own: SoftFileLease, path: Path) -> None:
-    """With the lock in hand. Some mounts lock within one host only, so another host's lease is watched for a moment."""
+    """Acquire the lease once the lock is held.
+
+    Some mounts lock within one host only, so another host's lease is watched for a moment, and is taken only if it
+    is not renewed.
+    """
     with suppress(Timeout):
         own.acquire(timeout=0)
         return
@@ -85,7 +93,7 @@ def _last_renewal(path: Path) -> int:
 
 
 def _renew_until(released: threading.Event, path: Path, token: str) -> bool:
-    """False as soon as the lease is no longer the one with that token."""
+    """Keep renewing a lease until `released` is set. Return False as soon as it no longer has that token."""
     while not released.wait(LEASE_SECONDS / _RENEWALS_PER_LEASE):
         try:
             if token.encode() not in path.read_bytes():
@@ -99,8 +107,10 @@ def _renew_until(released: threading.Event, path: Path, token: str) -> bool:
 
 
 def _is_open_on_this_host(contender: SoftFileLease, path: Path) -> bool:
-    """Such a job is alive even if it is suspended, and renews nothing."""
+    """Whether a process on this host has the lease open. It is alive even if it is suspended and renews nothing."""
     with suppress(psutil.Error):
-        if owner := contender.owner:
-            return any(Path(file.path) == path.resolve() for file in psutil.Process(owner.pid).open_files())
+        owner = contender.owner
+        if owner:
+            open_files = psutil.Process(owner.pid).open_files()
+            return any(Path(file.path) == path.resolve() for file in open_files)
     return False

@@ -29,6 +29,8 @@ class FlatArray:
 
 
 class Piece(NamedTuple):
+    """A range of a flat array."""
+
     array: FlatArray
     start: int
     length: int
@@ -48,6 +50,7 @@ def reader_of(tensor: torch.Tensor) -> Reader:
 
 
 def piece_of(tensor: torch.Tensor, length: int) -> Piece:
+    """The tensor's first `length` elements."""
     return Piece(FlatArray(reader_of(tensor), tensor.dtype), 0, length)
 
 
@@ -56,7 +59,7 @@ def stored_whole(tensor: torch.Tensor, role: Role) -> Stored:
 
 
 def memory_identity(tensor: torch.Tensor) -> tuple[object, ...]:
-    """Equal for the tensors of one file that were the same memory when it was saved."""
+    """A key that is equal for the tensors of one file that were the same memory when it was saved."""
     address = tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
     if not address:
         return (id(tensor),)
@@ -65,7 +68,10 @@ def memory_identity(tensor: torch.Tensor) -> tuple[object, ...]:
 
 @dataclass(kw_only=True)
 class PiecedSource(Source):
-    """`stored` and `ties` (from an alias to the name that is stored) use names without a network."""
+    """A source of one network, whose tensors are joined from pieces.
+
+    `stored` and `ties` (from an alias to the name that is stored) use names without a network.
+    """
 
     path: Path
     stored: dict[str, Stored]
@@ -97,13 +103,18 @@ class PiecedSource(Source):
         for array, first, last in self._overlaps(key, start, stop):
             if array.moments is None:
                 raise KeyError(key)
-            exp_avg, exp_avg_sq = (read(first, last).float() for read in array.moments)
+            read_exp_avg, read_exp_avg_sq = array.moments
+            exp_avg = read_exp_avg(first, last).float()
+            exp_avg_sq = read_exp_avg_sq(first, last).float()
             pieces.append(Moments("fp32", start, last - first, {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}))
             start += last - first
         return pieces
 
     def assets(self, network: str) -> dict[str, bytes]:
-        return {name: data for folder in self.asset_folders for name, data in read_assets(folder).items()}
+        assets: dict[str, bytes] = {}
+        for folder in self.asset_folders:
+            assets |= read_assets(folder)
+        return assets
 
     def files(self) -> list[Path]:
         return self.paths
@@ -119,9 +130,11 @@ class PiecedSource(Source):
         """The ranges of the flat arrays that make up this range of the tensor."""
         if not 0 <= start <= stop <= self.tensors[key].numel:
             raise IndexError(f"{key} has no elements {start} to {stop}")
+        name = key.removeprefix(tensor_key(DEFAULT_NETWORK, ""))
         offset = 0
-        for piece in self.stored[key.removeprefix(tensor_key(DEFAULT_NETWORK, ""))].pieces:
-            first, last = max(start - offset, 0), min(stop - offset, piece.length)
+        for piece in self.stored[name].pieces:
+            first = max(start - offset, 0)
+            last = min(stop - offset, piece.length)
             if first < last:
                 yield piece.array, piece.start + first, piece.start + last
             offset += piece.length

@@ -40,9 +40,13 @@ _MODEL_KEYS = {"model_type", "architectures", "_class_name", "_diffusers_version
 
 
 def asset_paths(folder: Path) -> list[Path]:
-    paths = sorted(path for pattern in _PATTERNS for path in folder.glob(pattern) if path.is_file())
+    """The config, tokenizer and model code files in a folder."""
+    paths: list[Path] = []
+    for pattern in _PATTERNS:
+        paths += [path for path in folder.glob(pattern) if path.is_file()]
+    paths.sort()
     config = folder / CONFIG
-    if config in paths and not _MODEL_KEYS & parse_object(read_small_file(config), config).keys():
+    if config in paths and _MODEL_KEYS.isdisjoint(read_object(config)):
         paths.remove(config)
     return paths
 
@@ -61,7 +65,7 @@ def read_small_file(path: Path) -> bytes:
 
 
 def parse_object(data: bytes, name: Path | str) -> dict[str, Any]:
-    """A JSON object, in any of the encodings that JSON allows."""
+    """Parse a JSON object, in any of the encodings that JSON allows. `name` is for messages."""
     try:
         parsed = json.loads(data)
     except (RecursionError, ValueError) as error:
@@ -71,9 +75,14 @@ def parse_object(data: bytes, name: Path | str) -> dict[str, Any]:
     return parsed
 
 
+def read_object(path: Path) -> dict[str, Any]:
+    """Read a file that holds a JSON object."""
+    return parse_object(read_small_file(path), path)
+
+
 def read_weight_map(index: Path) -> dict[str, Any]:
     """Read which shard file holds each tensor from a `*.index.json`. Empty if the index has no such map."""
-    weight_map = parse_object(read_small_file(index), index).get("weight_map")
+    weight_map = read_object(index).get("weight_map")
     return weight_map if isinstance(weight_map, dict) else {}
 
 

@@ -1,4 +1,4 @@
-"""peft names a tensor in one way in memory, where the adapter's name is part of it, and in another on disk."""
+"""Translate between peft's tensor names in memory, which include the adapter's name, and those on disk."""
 
 import re
 from typing import Any

@@ -16,7 +16,7 @@ from dstrainer.checkpoint.formats.flat_source import (
     memory_identity,
     stored_whole,
 )
-from dstrainer.checkpoint.formats.hf_files import ADAPTER_CONFIG, parse_object, read_small_file, read_weight_map
+from dstrainer.checkpoint.formats.hf_files import ADAPTER_CONFIG, read_object, read_weight_map
 from dstrainer.checkpoint.formats.peft_names import in_memory_name
 from dstrainer.checkpoint.formats.safe_pickle import load_pickle, verify_pickle
 from dstrainer.checkpoint.formats.safetensors_header import Entry, read_header
@@ -56,13 +56,17 @@ class _WeightsSource(PiecedSource):
             verify_pickle(path)
         elif path.suffix == _SAFETENSORS:
             # The format has no checksums, so this finds only what the disk cannot read.
-            size, chunk = path.stat().st_size, 2**24
+            size = path.stat().st_size
+            chunk = 2**24
             for start in range(0, size, chunk):
                 _read_into(torch.empty(min(chunk, size - start), dtype=torch.uint8), path, start)
 
 
 def open_weights(path: Path) -> Source | None:
-    """None if `path` is no weights file and holds none. A saved LoRA adapter gets the names that peft has in memory."""
+    """Open a weights file, or the one in a folder. Return None if there is none.
+
+    A saved LoRA adapter gets the names that peft has in memory.
+    """
     file = _weights_in(path) if path.is_dir() else path
     if file is None or not file.is_file() or not file.name.endswith((_SAFETENSORS, _INDEX, *_PICKLES)):
         return None
@@ -74,7 +78,7 @@ def open_weights(path: Path) -> Source | None:
         stored, ties = _read_file(file)
     is_adapter = file.name in _ADAPTER_FILES and (file.parent / ADAPTER_CONFIG).is_file()
     if is_adapter:
-        config = parse_object(read_small_file(file.parent / ADAPTER_CONFIG), file.parent / ADAPTER_CONFIG)
+        config = read_object(file.parent / ADAPTER_CONFIG)
         stored = {in_memory_name(name, config): tensor for name, tensor in stored.items()}
         ties = {in_memory_name(alias, config): in_memory_name(name, config) for alias, name in ties.items()}
     return _WeightsSource(
@@ -89,35 +93,49 @@ def open_weights(path: Path) -> Source | None:
 
 
 def _weights_in(folder: Path) -> Path | None:
-    model, adapter = (
-        next((path for name in names for path in (folder / name, folder / (name + _INDEX)) if path.is_file()), None)
-        for names in (_MODEL_FILES, _ADAPTER_FILES)
-    )
+    model = _first_existing(folder, _MODEL_FILES)
+    adapter = _first_existing(folder, _ADAPTER_FILES)
     if model and adapter:
         raise UserError(f"{folder} holds both {model.name} and {adapter.name}. Name the file that you mean.")
-    if not (model or adapter) and (shard := next(folder.glob("*-of-*.safetensors"), None)):
+    if model or adapter:
+        return model or adapter
+    shard = next(folder.glob("*-of-*.safetensors"), None)
+    if shard:
         raise DamagedCheckpointError(f"{shard} is a shard whose index is missing. Restore the {_INDEX} file beside it.")
-    return model or adapter
+    return None
+
+
+def _first_existing(folder: Path, names: tuple[str, ...]) -> Path | None:
+    """The first of those weights files that the folder has, whole or as an index of shards."""
+    for name in names:
+        for path in (folder / name, folder / (name + _INDEX)):
+            if path.is_file():
+                return path
+    return None
 
 
 def _read_shards(index: Path) -> tuple[_Content, list[Path]]:
-    places = read_weight_map(index)
-    if not places or not all(isinstance(name, str) for name in places.values()):
+    """The content of all the shards that an index lists, and their paths."""
+    weight_map = read_weight_map(index)
+    if not weight_map or not all(isinstance(name, str) for name in weight_map.values()):
         raise DamagedCheckpointError(f"{index} has no weight_map from tensors to files. Restore it from a copy.")
-    shards = {name: _shard_path(index, name) for name in dict.fromkeys(places.values())}
+    shards = {name: _shard_path(index, name) for name in dict.fromkeys(weight_map.values())}
     stored: dict[str, Stored] = {}
     ties: dict[str, str] = {}
     for shard_name, shard in shards.items():
         own, own_ties = _read_file(shard)
-        listed = {name for name, place in places.items() if place == shard_name}
-        if disputed := (listed - own.keys() - own_ties.keys()) | (own.keys() - listed):
+        listed = {name for name, file_name in weight_map.items() if file_name == shard_name}
+        missing = listed - own.keys() - own_ties.keys()
+        unlisted = own.keys() - listed
+        if missing or unlisted:
             raise DamagedCheckpointError(
-                f"{shard} and {index.name} come from different saves: they disagree on {min(disputed)}. "
+                f"{shard} and {index.name} come from different saves: they disagree on {min(missing | unlisted)}. "
                 "Put the files of one save in the folder."
             )
         stored |= own
         ties |= own_ties
-    return (stored, {alias: name for alias, name in ties.items() if alias not in stored}), list(shards.values())
+    ties = {alias: name for alias, name in ties.items() if alias not in stored}
+    return (stored, ties), list(shards.values())
 
 
 def _shard_path(index: Path, name: str) -> Path:
@@ -143,9 +161,8 @@ def _read_safetensors(path: Path) -> _Content:
 
 def _stored_entry(path: Path, entry: Entry) -> Stored:
     def read(start: int, stop: int) -> torch.Tensor:
-        return _read_into(
-            torch.empty(stop - start, dtype=entry.dtype), path, entry.start + start * entry.dtype.itemsize
-        )
+        values = torch.empty(stop - start, dtype=entry.dtype)
+        return _read_into(values, path, entry.start + start * entry.dtype.itemsize)
 
     return Stored(entry.shape, "frozen", [Piece(FlatArray(read, entry.dtype), 0, math.prod(entry.shape))])
 
@@ -170,16 +187,19 @@ def _read_state_dict(path: Path) -> _Content:
         name = str(key)
         if not isinstance(value, torch.Tensor):
             log.warning("%s in %s is not a tensor and is left out.", name, path)
-        elif value.is_meta or value.is_quantized:
+            continue
+        if value.is_meta or value.is_quantized:
             raise UserError(f"{name} in {path} is a meta or quantized tensor. Save the model's plain weights.")
-        elif (first := first_names.setdefault(memory_identity(value), name)) != name:
-            ties[name] = first
-        else:
+        first_name = first_names.setdefault(memory_identity(value), name)
+        if first_name == name:
             stored[name] = stored_whole(value, "frozen")
+        else:
+            ties[name] = first_name
     return stored, ties
 
 
 def _unwrap(saved: object, path: Path) -> Mapping[object, object]:
+    """Find the state dict in what torch.save has stored: at the top, or under one of the usual keys."""
     if isinstance(saved, Mapping):
         wrapper = next((name for name in _WRAPPERS if isinstance(saved.get(name), Mapping)), None)
         state = saved[wrapper] if wrapper else saved

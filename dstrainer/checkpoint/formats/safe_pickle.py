@@ -25,13 +25,15 @@ class _Stage(enum.IntEnum):
 
 
 def _stage_by_name(owner: object, name: str) -> _Stage:
-    """Some releases of Python 3.11 pickle the member of an enum as a call of getattr."""
+    """Stand in for getattr, since some releases of Python 3.11 pickle an enum's member as a call of it."""
     if owner is not _Stage:
         raise ValueError("GLOBAL builtins.getattr is allowed for ZeroStageEnum only")
     return _Stage[name]
 
 
 class _NumpyType:
+    """Takes the place of a numpy.dtype, and keeps only its type code."""
+
     def __init__(self, code: str, *flags: object) -> None:
         self.code = code
 
@@ -40,7 +42,7 @@ class _NumpyType:
 
 
 def _numpy_scalar(kind: _NumpyType, data: bytes) -> Any:
-    """A schedule that is written with NumPy leaves its scalars in the optimizer's groups."""
+    """Decode a NumPy scalar. A schedule that is written with NumPy leaves them in the optimizer's groups."""
     return np.frombuffer(data, kind.code).item()
 
 
@@ -57,7 +59,7 @@ _STAND_INS: list[Any] = [
 
 
 def load_pickle(path: Path) -> Any:
-    """The file's content. Its tensors are mapped, not read, unless it has torch's older format that is no archive."""
+    """Load a file of torch.save. Its tensors are memory-mapped, unless it has the older format that is no archive."""
     try:
         with torch.serialization.safe_globals(_STAND_INS), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=_is_archive(path))
@@ -67,7 +69,7 @@ def load_pickle(path: Path) -> Any:
 
 
 def check_whole(path: Path) -> None:
-    """Find a missing or cut file without parsing it."""
+    """Raise if the file is missing or cut. A whole archive is not parsed for that."""
     if not zipfile.is_zipfile(path):
         load_pickle(path)
 
@@ -93,6 +95,7 @@ def _is_archive(path: Path) -> bool:
 
 
 def _explain(path: Path, error: Exception) -> UserError:
+    """Turn a failure to load into a message with a remedy."""
     if isinstance(error, OSError) and error.filename:
         return DamagedCheckpointError(f"Cannot read {path}: {error.strerror}. Restore it from a copy.")
     if needed := re.search(r"GLOBAL (\S+)", str(error)):

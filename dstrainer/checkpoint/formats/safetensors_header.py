@@ -75,7 +75,7 @@ def header_bytes(entries: Sequence[tuple[str, torch.dtype, tuple[int, ...]]], me
 
 
 def read_header(source: Path | StoredFile) -> Header:
-    """The header of a whole, consistent file."""
+    """Read a file's header. Raises DamagedCheckpointError unless its entries cover the file exactly."""
     file = LocalFile(source) if isinstance(source, Path) else source
     size = file.size()
     length = int.from_bytes(file.read(min(size, _PREFIX_BYTES)), "little")
@@ -114,8 +114,11 @@ def _entry(fields: dict[str, Any], data_start: int) -> Entry:
 def _check_coverage(header: Header, size: int) -> None:
     position = header.data_start
     for name, entry in header.entries.items():
-        if entry.start != position or entry.stop - entry.start != math.prod(entry.shape) * entry.dtype.itemsize:
+        expected_bytes = math.prod(entry.shape) * entry.dtype.itemsize
+        if entry.start != position or entry.stop - entry.start != expected_bytes:
             raise ValueError(f"the place of tensor {name} does not fit its shape and its neighbours")
         position = entry.stop
-    if position != size:
-        raise ValueError(f"it {'is cut short and ' if size < position else ''}has {size} bytes instead of {position}")
+    if size < position:
+        raise ValueError(f"it is cut short and has {size} bytes instead of {position}")
+    if size > position:
+        raise ValueError(f"it has {size} bytes instead of {position}")

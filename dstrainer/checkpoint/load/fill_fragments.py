@@ -12,11 +12,13 @@ from dstrainer.tensors.fragment import Fragment
 
 
 def load_range(target: torch.Tensor, offset: int, source: Source, stored_key: str, *, ema: bool = False) -> None:
+    """Fill a flat tensor with the stored elements from `offset` on, one window at a time."""
     for start, stop in windows(offset, offset + target.numel()):
         target[start - offset : stop - offset].copy_(source.read(stored_key, start, stop, ema=ema))
 
 
 def load_masters(fragments: Iterable[Fragment], source: Source, pairs: Mapping[str, str], *, ema: bool = False) -> None:
+    """Fill the fragments' master weights. `pairs` gives the stored key for each live key that has one."""
     for fragment in fragments:
         if fragment.key in pairs:
             load_range(fragment.master, fragment.offset, source, pairs[fragment.key], ema=ema)
@@ -25,23 +27,21 @@ def load_masters(fragments: Iterable[Fragment], source: Source, pairs: Mapping[s
 def load_buffers(
     buffers: Mapping[str, torch.Tensor], source: Source, pairs: Mapping[str, str], world: HostGroup
 ) -> None:
-    """On the world size that saved them each rank gets its own back; on another, all get rank 0's."""
+    """Fill the buffers. At the world size that saved them each rank gets its own back; otherwise all get rank 0's."""
     for key, buffer in buffers.items():
         if key not in pairs or not buffer.numel():
             continue
-        if (
-            isinstance(source, Checkpoint)
-            and source.world_size == world.size
-            and source.tensors[pairs[key]].role == "buffer"
-        ):
-            values = source.read_buffer(pairs[key], world.rank)
+        stored_key = pairs[key]
+        has_rank_copies = source.world_size == world.size and source.tensors[stored_key].role == "buffer"
+        if isinstance(source, Checkpoint) and has_rank_copies:
+            values = source.read_buffer(stored_key, world.rank)
         else:
-            values = source.read(pairs[key], 0, buffer.numel())
+            values = source.read(stored_key, 0, buffer.numel())
         buffer.detach().copy_(values.view(buffer.shape))
 
 
 def load_moments(fragments: Iterable[Fragment], source: Source, pairs: Mapping[str, str]) -> None:
-    """A fragment without a pair starts afresh."""
+    """Fill the fragments' optimizer state. That of a fragment without a pair is zeroed."""
     for fragment in fragments:
         moments = fragment.moments
         assert moments is not None
@@ -49,6 +49,10 @@ def load_moments(fragments: Iterable[Fragment], source: Source, pairs: Mapping[s
             for tensor in moments.tensors.values():
                 tensor.zero_()
             continue
-        whole = [(fragment.offset, fragment.stop)]
-        for start, stop in whole if moments.encoding == "came" else windows(fragment.offset, fragment.stop):
+        if moments.encoding == "came":
+            # Its factored state cannot be read in parts.
+            ranges = [(fragment.offset, fragment.stop)]
+        else:
+            ranges = windows(fragment.offset, fragment.stop)
+        for start, stop in ranges:
             moments.narrow(start, stop).fill(source.read_moments(pairs[fragment.key], start, stop))

@@ -19,19 +19,23 @@ from dstrainer.distributed.host_group import HostGroup
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE_ON_FAILURE = 60.0
+_CLOSE_TIMEOUT_SECONDS = 60.0
 
 
 class AsyncSaver:
-    """All ranks make the same calls. One save runs at a time."""
+    """Runs one save at a time in a thread, and hands it to the mirror's uploader. All ranks make the same calls."""
 
     def __init__(
         self, store: CheckpointStore, config: CheckpointConfig, world: HostGroup, assets: Mapping[str, bytes]
     ) -> None:
-        self._checkpoint_dir, self._disks = store.checkpoint_dir, store.disks
-        self._config, self._world, self._assets = config, world, assets
+        self._checkpoint_dir = store.checkpoint_dir
+        self._disks = store.disks
+        self._config = config
+        self._world = world
+        self._assets = assets
         self.uploader = MirrorUploader(store.mirror, config, store.disks, world) if store.mirror else None
         self._retention = Retention()
+        # The thread's own group, since a group is not thread-safe.
         self._background = HostGroup()
         self._thread: threading.Thread | None = None
         self._streamed = threading.Event()
@@ -42,6 +46,7 @@ class AsyncSaver:
         self.has_failed = False
 
     def start(self, snapshot: Snapshot, retention: Retention) -> None:
+        """Wait for the previous save, then start this one. Old checkpoints are pruned once it has been committed."""
         self.finish()
         with self.stalling():
             if self._device is not None:
@@ -49,6 +54,7 @@ class AsyncSaver:
             self._streamed.clear()
             self._retention = retention
             if self.uploader:
+                # A checkpoint that has yet to reach the mirror must not be pruned.
                 retention = replace(retention, steps=[*retention.steps, *self.uploader.needed_steps])
             self._thread = threading.Thread(target=self._save, args=(snapshot, retention), daemon=True)
             self._thread.start()
@@ -56,7 +62,7 @@ class AsyncSaver:
             self.finish()
 
     def wait_until_streamed(self) -> None:
-        """Call before anything writes to masters, moments or averages."""
+        """Wait until the save has read the live tensors. Call before writing to masters, moments or EMA weights."""
         if self._thread:
             with self.stalling():
                 self._streamed.wait()
@@ -71,10 +77,13 @@ class AsyncSaver:
             self.uploader.poll()
 
     def finish(self) -> None:
+        """Wait for the save under way. Raise its error, or queue it for the mirror."""
         if self._thread:
             with self.stalling():
                 self._thread.join()
-            error, self._thread, self._error = self._error, None, None
+            error = self._error
+            self._thread = None
+            self._error = None
             if error:
                 self.has_failed = True
                 raise error
@@ -82,9 +91,9 @@ class AsyncSaver:
                 self.uploader.offer(self.stored_frozen.checkpoint, self._retention)
 
     def close(self) -> None:
-        """A run that fails gives a save under way some time to commit; it cannot if another rank has gone."""
+        """Give a save under way some time to commit when the run fails. It never will if another rank has gone."""
         if self._thread:
-            self._thread.join(_PATIENCE_ON_FAILURE)
+            self._thread.join(_CLOSE_TIMEOUT_SECONDS)
         else:
             self._background.close()
         if self.uploader:
@@ -92,12 +101,15 @@ class AsyncSaver:
 
     @contextmanager
     def stalling(self) -> Iterator[None]:
+        """Count the time in this block as time that training has waited for a save."""
         started = time.perf_counter()
         yield
         self._stalled += time.perf_counter() - started
 
     def take_stall_seconds(self) -> float:
-        stalled, self._stalled = self._stalled, 0.0
+        """The time that training has waited for saves since the last call."""
+        stalled = self._stalled
+        self._stalled = 0.0
         return stalled
 
     def _save(self, snapshot: Snapshot, retention: Retention) -> None:
@@ -108,9 +120,8 @@ class AsyncSaver:
                 torch.accelerator.set_device_index(self._device)
             writer = CheckpointWriter(self._checkpoint_dir, self._disks, self._background, snapshot, self._assets)
             self.stored_frozen = writer.write(self.stored_frozen, self._streamed.set)
-            logger.info(
-                "Saved %s in %.2f s.", self._checkpoint_dir.checkpoint(snapshot.step), time.perf_counter() - started
-            )
+            path = self._checkpoint_dir.checkpoint(snapshot.step)
+            logger.info("Saved %s in %.2f s.", path, time.perf_counter() - started)
             if self._disks.is_leader:
                 self._prune(retention)
         except BaseException as error:

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,15 +12,7 @@ import torch
 import xxhash
 
 from dstrainer.checkpoint.directory import CheckpointDir
-from dstrainer.checkpoint.formats.native.index import (
-    INDEX_NAME,
-    Index,
-    Runs,
-    decode_index,
-    encode_index,
-    shard_name,
-    to_runs,
-)
+from dstrainer.checkpoint.formats.native.index import INDEX_NAME, Index, decode_index, encode_index, shard_name
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
 from dstrainer.checkpoint.formats.native.shard_file import (
     FileRecord,
@@ -33,12 +24,12 @@ from dstrainer.checkpoint.formats.native.shard_file import (
 from dstrainer.checkpoint.location import join
 from dstrainer.checkpoint.originals import Original, Unrounded, loses_bits
 from dstrainer.checkpoint.ranged_file import LocalFile
+from dstrainer.checkpoint.save.sections import WrittenRanges, join_ranges
 from dstrainer.checkpoint.storage.disk_groups import DiskGroups
 from dstrainer.checkpoint.store import without_peer_files
 from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import TrainingError, UserError
 from dstrainer.tensors.info import TensorInfo
-from dstrainer.tensors.keys import split_key
 from dstrainer.utils.atomic_files import flush
 
 logger = logging.getLogger(__name__)
@@ -69,20 +60,21 @@ class Snapshot:
     frozen: list[Piece]
     buffers: list[Piece]
     run_state: dict[str, Any]
-    # The networks that keep an average.
+    # The networks that keep EMA weights.
     averaged: Collection[str]
     originals: Mapping[str, Original]
 
 
 @dataclass
 class StoredFrozen:
-    """A checkpoint whose frozen weights are this rank's for as long as they have this digest."""
+    """A checkpoint that holds this rank's frozen weights, for as long as the live ones still have `digest`."""
 
     checkpoint: Checkpoint
     digest: str
 
 
 def digest_of(pieces: list[Piece]) -> str:
+    """A digest of the pieces' bytes on this rank."""
     digest = xxhash.xxh3_128()
     for window in host_windows(tensor for piece in pieces for tensor in piece.tensors.values()):
         digest.update(window)
@@ -90,7 +82,9 @@ def digest_of(pieces: list[Piece]) -> str:
 
 
 def digest_over_ranks(own: str, world: HostGroup) -> str:
-    return xxhash.xxh3_128_hexdigest("".join(world.all_gather(own)).encode())
+    """Combine the digests of all ranks into one. A collective."""
+    digests = world.all_gather(own)
+    return xxhash.xxh3_128_hexdigest("".join(digests).encode())
 
 
 def _frozen(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
@@ -98,7 +92,10 @@ def _frozen(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
 
 
 class CheckpointWriter:
-    """Every phase ends with the ranks agreeing on its outcome, so a failure on one is raised on all."""
+    """Writes one snapshot into a hidden folder, and commits it by a rename.
+
+    The work is done in phases. Each ends with the ranks agreeing on its outcome, so a failure on one is raised on all.
+    """
 
     def __init__(
         self,
@@ -108,30 +105,40 @@ class CheckpointWriter:
         snapshot: Snapshot,
         assets: Mapping[str, bytes],
     ) -> None:
-        self._checkpoint_dir, self._world, self._snapshot, self._assets = checkpoint_dir, world, snapshot, assets
+        self._checkpoint_dir = checkpoint_dir
         self._disks = disks
+        self._world = world
+        self._snapshot = snapshot
+        self._assets = assets
         self._folder = checkpoint_dir.partial(snapshot.step)
+        # What this rank has written or linked so far.
         self._files: dict[str, FileRecord] = {}
-        self._ranges: dict[str, list[tuple[str, int, int]]] = {}
+        self._ranges: WrittenRanges = {}
+        # The index of the checkpoint whose frozen files were linked.
         self._linked: Index | None = None
         self._originals: dict[str, list[Original]] = {}
 
     def write(self, previous: StoredFrozen | None, on_streamed: Callable[[], None]) -> StoredFrozen:
-        """`on_streamed` is called as soon as the live masters, moments and averages may change again."""
+        """Write and commit the checkpoint. Frozen weights that have not changed are linked from `previous`.
+
+        `on_streamed` is called as soon as the live masters, moments and EMA weights may change again.
+        """
         self._find_originals(previous)
         try:
             with self._phase():
                 self._folder.mkdir(parents=True, exist_ok=True)
                 frozen_digest = digest_of(self._snapshot.frozen)
                 buffers_digest = digest_of(self._snapshot.buffers)
-            digests = self._world.all_gather((buffers_digest, self._is_stored(previous, frozen_digest)))
-            reusable = previous if all(unchanged for _, unchanged in digests) else None
+            reports = self._world.all_gather((buffers_digest, self._is_stored(previous, frozen_digest)))
+            buffers_digests, frozen_unchanged = zip(*reports, strict=True)
+            reusable = previous if all(frozen_unchanged) else None
             self._snapshot.run_state["frozen_digest"] = digest_over_ranks(frozen_digest, self._world)
             with self._phase():
                 self._stream(with_frozen=reusable is None)
                 on_streamed()
-                if self._world.is_main or buffers_digest != digests[0][0]:
-                    self._write_section("buffers", self._snapshot.buffers, placed=self._world.is_main)
+                # The index places the buffers on rank 0. Another rank stores its own only if they differ.
+                if self._world.is_main or buffers_digest != buffers_digests[0]:
+                    self._write_section("buffers", self._snapshot.buffers, in_index=self._world.is_main)
             if reusable:
                 self._reuse_frozen(reusable.checkpoint)
             index = self._commit()
@@ -143,31 +150,38 @@ class CheckpointWriter:
 
     @contextmanager
     def _phase(self) -> Iterator[None]:
+        """A block without collectives. An error in it on any rank becomes a TrainingError on all."""
         with self._world.sharing_errors():
             try:
                 yield
             except Exception as error:
+                path = self._checkpoint_dir.checkpoint(self._snapshot.step)
                 raise TrainingError(
-                    f"Saving {self._checkpoint_dir.checkpoint(self._snapshot.step)} failed on rank {self._world.rank}: {error}. "
+                    f"Saving {path} failed on rank {self._world.rank}: {error}. "
                     "Earlier checkpoints are whole. Correct the cause, and run the same command to resume."
                 ) from error
 
     def _find_originals(self, previous: StoredFrozen | None) -> None:
-        """Of frozen weights and buffers in 16 bits, which are then stored in fp32."""
+        """Find the unrounded values of 16-bit frozen weights and buffers. Those that have some are stored in fp32."""
         tensors = self._snapshot.tensors
-        # Ranks do not lend each other files during a save.
-        earlier = previous and without_peer_files(previous.checkpoint)
+        # Ranks do not serve each other files during a save.
+        earlier = without_peer_files(previous.checkpoint) if previous else None
         for key, info in tensors.items():
-            found = [self._snapshot.originals[key]] if key in self._snapshot.originals else []
+            candidates = []
             if earlier and key in earlier.tensors:
-                found.insert(0, Original.in_source(earlier, key))
-            found = [each for each in found if loses_bits(each.dtype, info.dtype)]
-            if found:
-                self._originals[key] = found
+                candidates.append(Original.in_source(earlier, key))
+            if key in self._snapshot.originals:
+                candidates.append(self._snapshot.originals[key])
+            wider = [original for original in candidates if loses_bits(original.dtype, info.dtype)]
+            if wider:
+                self._originals[key] = wider
                 tensors[key] = replace(info, dtype=torch.float32)
 
     def _is_stored(self, previous: StoredFrozen | None, digest: str) -> bool:
-        """The dtype may differ: weights that were stored in a wider one stay in it."""
+        """Whether `previous` holds this rank's frozen weights.
+
+        The dtype may differ: weights that were stored in a wider one stay in it.
+        """
         if previous is None or previous.digest != digest:
             return False
         return _frozen(previous.checkpoint.tensors).keys() == _frozen(self._snapshot.tensors).keys()
@@ -178,56 +192,75 @@ class CheckpointWriter:
         if with_frozen:
             self._write_section("frozen", self._snapshot.frozen)
 
-    def _write_section(self, section: str, pieces: list[Piece], *, placed: bool = True) -> None:
-        self._ranges[section] = [(piece.key, piece.offset, piece.length) for piece in pieces if placed and piece.length]
-        if pieces:
-            name = shard_name(section, self._world.rank)
-            tensors: dict[str, torch.Tensor | Unrounded] = {}
-            for piece in pieces:
-                tensors |= piece.tensors
-                if piece.key in self._originals:
-                    tensors[piece.key] = Unrounded(piece.tensors[piece.key], piece.offset, self._originals[piece.key])
-            self._files[name] = write_shard(self._folder / name, tensors)
+    def _write_section(self, section: str, pieces: list[Piece], *, in_index: bool = True) -> None:
+        """Write this rank's shard of a section, without flushing it."""
+        self._ranges[section] = []
+        if not pieces:
+            return
+        tensors: dict[str, torch.Tensor | Unrounded] = {}
+        for piece in pieces:
+            if in_index and piece.length:
+                self._ranges[section].append((piece.key, piece.offset, piece.length))
+            tensors |= piece.tensors
+            if piece.key in self._originals:
+                tensors[piece.key] = Unrounded(piece.tensors[piece.key], piece.offset, self._originals[piece.key])
+        name = shard_name(section, self._world.rank)
+        self._files[name] = write_shard(self._folder / name, tensors)
 
     def _reuse_frozen(self, previous: Checkpoint) -> None:
-        """Hard links store the bytes once and leave each checkpoint complete. Damage must not travel along them."""
+        """Hard-link the frozen shards of `previous`, or write them again if that fails on any rank.
+
+        Hard links store the bytes once and leave each checkpoint complete.
+        """
         names = [name for name in previous.index.files if name.startswith("frozen-")]
-        mine = {name: previous.index.files[name] for name in self._disks.my_share(names)}
-        mine = {name: record for name, record in mine.items() if previous.has_local_file(name)}
-        failure = None
-        try:
-            for name, record in mine.items():
-                (self._folder / name).hardlink_to(join(previous.path, name))
-                ShardReader(LocalFile(self._folder / name), record).verify()
-        except (OSError, UserError) as error:
-            failure = str(error)
-        outcomes = self._world.all_gather((failure, set(mine)))
-        failures = [failure for failure, _ in outcomes if failure]
-        failures += [f"{name} is on no disk of this job" for name in set(names).difference(*(n for _, n in outcomes))]
+        own_names = [name for name in self._disks.my_share(names) if previous.has_local_file(name)]
+        outcomes = self._world.all_gather((self._link(previous, own_names), own_names))
+        failures = []
+        unlinked = set(names)
+        for failure, names_of_rank in outcomes:
+            if failure:
+                failures.append(failure)
+            unlinked -= set(names_of_rank)
+        failures += [f"{name} is on no disk of this job" for name in unlinked]
         if not failures:
-            self._files |= mine
+            self._files |= {name: previous.index.files[name] for name in own_names}
             self._linked = previous.index
             return
         logger.warning(
             "Writing the frozen weights again, since those of %s cannot be reused: %s", previous.path, failures[0]
         )
         with self._phase():
-            for name in mine:
+            for name in own_names:
                 (self._folder / name).unlink(missing_ok=True)
         with self._phase():
             self._write_section("frozen", self._snapshot.frozen)
 
+    def _link(self, previous: Checkpoint, names: list[str]) -> str | None:
+        """Link and verify those files, since damage must not travel along a link. Return why it failed, if it did."""
+        try:
+            for name in names:
+                link = self._folder / name
+                link.hardlink_to(join(previous.path, name))
+                ShardReader(LocalFile(link), previous.index.files[name]).verify()
+        except (OSError, UserError) as error:
+            return str(error)
+        return None
+
     def _commit(self) -> bytes:
-        """Every disk gets the whole index, and none commits before all are ready."""
+        """Flush the shards, write the index and rename the folder. Return the index's bytes.
+
+        Every disk gets the whole index, and none commits before all are ready.
+        """
         with self._phase():
             for name, record in self._files.items():
                 flush(self._folder / name)
                 check_size(LocalFile(self._folder / name), record)
-        parts, index = self._world.gather((self._files, self._ranges)), b""
+        written_by_rank = self._world.gather((self._files, self._ranges))
+        index = b""
         with self._phase():
             if self._world.is_main:
-                files = {name: record for records, _ in parts for name, record in records.items()}
-                index = encode_index(self._index(files | self._write_assets(), [ranges for _, ranges in parts]))
+                asset_files = self._write_assets()
+                index = encode_index(self._build_index(written_by_rank, asset_files))
         index = self._world.broadcast(index)
         with self._phase():
             if self._disks.is_leader:
@@ -238,9 +271,11 @@ class CheckpointWriter:
         return index
 
     def _write_assets(self) -> dict[str, FileRecord]:
+        folders: set[Path] = set()
         for name, content in self._assets.items():
             self._write_file(name, content)
-        for folder in {self._folder / parent for name in self._assets for parent in Path(name).parents}:
+            folders.update(self._folder / parent for parent in Path(name).parents)
+        for folder in folders:
             flush(folder)
         return {name: FileRecord.of(content) for name, content in self._assets.items()}
 
@@ -250,29 +285,32 @@ class CheckpointWriter:
         path.write_bytes(content)
         flush(path)
 
-    def _index(self, files: dict[str, FileRecord], ranges: list[dict[str, list[tuple[str, int, int]]]]) -> Index:
+    def _build_index(
+        self, written_by_rank: list[tuple[dict[str, FileRecord], WrittenRanges]], asset_files: dict[str, FileRecord]
+    ) -> Index:
         snapshot = self._snapshot
-        sections: dict[str, dict[str, Runs]] = {}
-        for section in ranges[0]:
-            pieces = defaultdict(list)
-            for rank, of_rank in enumerate(ranges):
-                for key, offset, length in of_rank.get(section, []):
-                    pieces[key].append((offset, length, rank))
-            role = {"frozen": "frozen", "buffers": "buffer"}.get(section, "trained")
-            expected = {key: info for key, info in snapshot.tensors.items() if info.role == role}
-            if section == "ema":
-                expected = {key: info for key, info in expected.items() if split_key(key)[0] in snapshot.averaged}
-            sections[section] = {key: to_runs(key, pieces[key], info.numel) for key, info in expected.items()}
+        files: dict[str, FileRecord] = {}
+        ranges_by_rank = []
+        for shard_files, ranges in written_by_rank:
+            files |= shard_files
+            ranges_by_rank.append(ranges)
+        files |= asset_files
+        sections = join_ranges(ranges_by_rank, snapshot.tensors, snapshot.averaged)
         if self._linked:
             sections["frozen"] = self._linked.sections["frozen"]
             snapshot.tensors |= _frozen(self._linked.tensors)
-        files = dict(sorted(files.items()))
         return Index(
-            snapshot.step, self._world.size, snapshot.stage, snapshot.tensors, sections, files, snapshot.run_state
+            step=snapshot.step,
+            world_size=self._world.size,
+            stage=snapshot.stage,
+            tensors=snapshot.tensors,
+            sections=sections,
+            files=dict(sorted(files.items())),
+            run_state=snapshot.run_state,
         )
 
     def _open_committed(self, index: bytes) -> Checkpoint:
-        """Reading the index back proves that it opens before any older checkpoint is pruned."""
+        """Read the index back from the disk, to prove that it opens before any older checkpoint is pruned."""
         folder = self._checkpoint_dir.checkpoint(self._snapshot.step)
         with self._phase():
             if self._disks.is_leader:

@@ -12,15 +12,18 @@ from dstrainer.utils.atomic_files import claim
 
 @dataclass(frozen=True)
 class DiskGroups:
-    """A disk's leader is the first of the ranks that see it, and commits and prunes the checkpoints on it."""
+    """The ranks grouped by disk. A disk's leader is its lowest rank, and commits and prunes the checkpoints on it."""
 
-    # By rank.
+    # For each rank, the leader of its disk.
     leaders: list[int]
     rank: int
 
     @classmethod
     def find(cls, folder: Path, world: HostGroup) -> "DiskGroups":
-        """The ranks that find the same marker in the folder share a disk."""
+        """Group the ranks by the disk on which they see `folder`. A collective.
+
+        Each tries to create a marker file with its rank in it. Those that then read the same content share a disk.
+        """
         marker = folder / f".disk-{world.broadcast(secrets.token_hex(8))}"
         try:
             with world.sharing_errors():
@@ -33,8 +36,8 @@ class DiskGroups:
         finally:
             with suppress(OSError):
                 marker.unlink()
-        first = {text: rank for rank, text in reversed(list(enumerate(claims)))}
-        return cls([first[text] for text in claims], world.rank)
+        leaders = [claims.index(text) for text in claims]
+        return cls(leaders, world.rank)
 
     @property
     def leader(self) -> int:
@@ -49,6 +52,6 @@ class DiskGroups:
         return len(set(self.leaders))
 
     def my_share(self, names: list[str]) -> list[str]:
-        """Divides work among the ranks of this disk."""
-        mates = [rank for rank, leader in enumerate(self.leaders) if leader == self.leader]
-        return sorted(names)[mates.index(self.rank) :: len(mates)]
+        """This rank's share of `names`, divided among the ranks of its disk."""
+        ranks_on_disk = [rank for rank, leader in enumerate(self.leaders) if leader == self.leader]
+        return sorted(names)[ranks_on_disk.index(self.rank) :: len(ranks_on_disk)]

@@ -47,17 +47,19 @@ def shard_name(section: str, rank: int) -> str:
 
 
 def to_runs(key: str, pieces: Iterable[tuple[int, int, int]], numel: int) -> Runs:
-    """From (offset, length, rank) pieces, which must cover the tensor once."""
+    """Compress (offset, length, rank) pieces into runs. They must cover the tensor exactly once."""
     runs: Runs = []
     covered = 0
     for offset, length, rank in sorted(pieces):
         if offset != covered:
             raise RuntimeError(f"The ranks' pieces of {key} leave a gap or overlap at element {covered}.")
         covered += length
-        if runs and runs[-1][0] + runs[-1][1] == rank and runs[-1][2] == length:
-            runs[-1] = (runs[-1][0], runs[-1][1] + 1, length)
-        else:
-            runs.append((rank, 1, length))
+        if runs:
+            first_rank, rank_count, run_length = runs[-1]
+            if rank == first_rank + rank_count and length == run_length:
+                runs[-1] = (first_rank, rank_count + 1, length)
+                continue
+        runs.append((rank, 1, length))
     if covered != numel:
         raise RuntimeError(f"The ranks hold {covered} of the {numel} elements of {key}.")
     return runs
@@ -66,14 +68,17 @@ def to_runs(key: str, pieces: Iterable[tuple[int, int, int]], numel: int) -> Run
 def overlaps(runs: Runs, start: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
     """For each stored piece that the range touches: its rank, its offset, and the start and stop of the overlap."""
     run_offset = 0
-    for first_rank, ranks, length in runs:
-        for number in range(max(0, (start - run_offset) // length), min(ranks, -(-(stop - run_offset) // length))):
+    for first_rank, rank_count, length in runs:
+        first_piece = max(0, (start - run_offset) // length)
+        end_piece = min(rank_count, (stop - run_offset + length - 1) // length)
+        for number in range(first_piece, end_piece):
             offset = run_offset + number * length
             yield first_rank + number, offset, max(start, offset), min(stop, offset + length)
-        run_offset += ranks * length
+        run_offset += rank_count * length
 
 
 def encode_index(index: Index) -> bytes:
+    """Encode it as JSON with one top-level key a line. The checksum is of the text with zeros in its place."""
     content = asdict(index)
     for info in content["tensors"].values():
         info["dtype"] = str(info["dtype"]).removeprefix("torch.")
@@ -84,7 +89,9 @@ def encode_index(index: Index) -> bytes:
 
 
 def index_bytes(file: StoredFile) -> bytes:
-    if (size := file.size()) > MAX_INDEX_BYTES:
+    """Read an index file without decoding it."""
+    size = file.size()
+    if size > MAX_INDEX_BYTES:
         raise damaged(file.path, f"it is larger than the limit of {MAX_INDEX_BYTES} bytes")
     return file.read(size)
 
@@ -94,6 +101,7 @@ def read_index(file: StoredFile) -> Index:
 
 
 def decode_index(text: bytes, path: Location) -> Index:
+    """Decode and check an index. `path` is for messages."""
     try:
         content = json.loads(text)
         _check_version(path, content)
@@ -101,10 +109,17 @@ def decode_index(text: bytes, path: Location) -> Index:
         _check_names(path, index)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise damaged(path, f"it is not a valid index ({type(error).__name__}: {error})") from None
-    stated = _CHECKSUM.search(text)
-    if not stated or xxhash.xxh3_64_hexdigest(text.replace(stated[1], _NO_CHECKSUM.encode(), 1)) != stated[1].decode():
+    if not _matches_checksum(text):
         raise damaged(path, "its content does not match its checksum")
     return index
+
+
+def _matches_checksum(text: bytes) -> bool:
+    stated = _CHECKSUM.search(text)
+    if not stated:
+        return False
+    blanked = text.replace(stated[1], _NO_CHECKSUM.encode(), 1)
+    return xxhash.xxh3_64_hexdigest(blanked) == stated[1].decode()
 
 
 def _check_version(path: Location, content: dict[str, Any]) -> None:
@@ -138,8 +153,11 @@ def _decode(content: dict[str, Any]) -> Index:
 
 
 def _check_names(path: Location, index: Index) -> None:
-    """File and network names become paths, here and in an export."""
-    networks = {split_key(each)[0] for key, info in index.tensors.items() for each in (key, *info.aliases)}
+    """Refuse file and network names that lead out of the folder. They become paths, here and in an export."""
+    networks = set()
+    for key, info in index.tensors.items():
+        for name in (key, *info.aliases):
+            networks.add(split_key(name)[0])
     for name in (*index.files, *networks):
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise damaged(path, f"it points outside its folder, at {name!r}")

@@ -29,6 +29,8 @@ _SECTION_OF = {"trained": "master", "frozen": "frozen", "buffer": "buffers"}
 
 @dataclass(kw_only=True)
 class Checkpoint(Source):
+    """A checkpoint in dstrainer's format. Shards are opened on first use, and every byte that is read is checked."""
+
     index: Index
     # The files that are not in a local `path`, but on a peer's disk or in a mirror.
     elsewhere: dict[str, StoredFile]
@@ -36,10 +38,12 @@ class Checkpoint(Source):
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
+        """Open a local checkpoint. Only its index is read."""
         return cls.of(folder, read_index(LocalFile(folder / INDEX_NAME)), {})
 
     @classmethod
     def of(cls, folder: Location, index: Index, elsewhere: dict[str, StoredFile], **extra: Any) -> "Checkpoint":
+        """Make one from an index that has been read. `extra` gives a subclass's fields."""
         return cls(
             elsewhere=elsewhere,
             path=folder,
@@ -55,7 +59,7 @@ class Checkpoint(Source):
         )
 
     def check_complete(self) -> None:
-        """Every file is there, at its size. Their bytes are checked as they are read."""
+        """Check that every file is there, at its size. Their bytes are checked as they are read."""
         damage = {}
         for name, record in self.index.files.items():
             try:
@@ -76,11 +80,14 @@ class Checkpoint(Source):
     def read(self, key: str, start: int, stop: int, *, ema: bool = False) -> torch.Tensor:
         info = self.tensors[key]
         section = "ema" if ema and self.has_ema_of(key) else _SECTION_OF[info.role]
-        pieces = [
-            self._shard(shard_name(section, rank)).read(key, first - offset, end - offset)
-            for rank, offset, first, end in overlaps(self.index.sections[section].get(key, []), start, stop)
-        ]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces or [torch.empty(0, dtype=info.dtype)])
+        runs = self.index.sections[section].get(key, [])
+        pieces = []
+        for rank, offset, first, end in overlaps(runs, start, stop):
+            shard = self._shard(shard_name(section, rank))
+            pieces.append(shard.read(key, first - offset, end - offset))
+        if not pieces:
+            return torch.empty(0, dtype=info.dtype)
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     def read_moments(self, key: str, start: int, stop: int) -> list[Moments]:
         encoding = self.tensors[key].encoding
@@ -88,23 +95,27 @@ class Checkpoint(Source):
         pieces = []
         for rank, offset, first, end in overlaps(self.index.sections["optimizer"].get(key, []), start, stop):
             shard = self._shard(shard_name("optimizer", rank))
-            tensors = {
-                name: shard.read(
-                    f"{key}:{name}", *(() if encoding == "came" else stored_range(name, offset, first, end))
-                )
-                for name in shard.state_names(key)
-            }
+            tensors = {}
+            for name in shard.state_names(key):
+                if encoding == "came":
+                    # Its factored state cannot be read in parts.
+                    tensors[name] = shard.read(f"{key}:{name}")
+                else:
+                    tensors[name] = shard.read(f"{key}:{name}", *stored_range(name, offset, first, end))
             pieces.append(Moments(encoding, first, end - first, tensors))
         return pieces
 
     def read_buffer(self, key: str, rank: int) -> torch.Tensor:
-        """That rank's own copy, which is stored only if it differed from rank 0's."""
+        """Read that rank's copy of a buffer. It is rank 0's unless the two differed."""
         name = shard_name("buffers", rank)
-        return self._shard(name).read(key) if name in self.index.files else self.read(key, 0, self.tensors[key].numel)
+        if name in self.index.files:
+            return self._shard(name).read(key)
+        return self.read(key, 0, self.tensors[key].numel)
 
     def assets(self, network: str) -> dict[str, bytes]:
         prefix = f"{ASSETS}/{network}/"
-        return {name.removeprefix(prefix): self._asset(name) for name in self.index.files if name.startswith(prefix)}
+        names = [name for name in self.index.files if name.startswith(prefix)]
+        return {name.removeprefix(prefix): self._asset(name) for name in names}
 
     def files(self) -> list[Path]:
         if not isinstance(self.path, Path):
@@ -141,8 +152,10 @@ class Checkpoint(Source):
         return self._readers[name]
 
     def _asset(self, name: str) -> bytes:
-        check_size(file := self._file(name), self.index.files[name])
-        content = file.read(self.index.files[name].size)
-        if FileRecord.of(content) != self.index.files[name]:
+        file = self._file(name)
+        record = self.index.files[name]
+        check_size(file, record)
+        content = file.read(record.size)
+        if FileRecord.of(content) != record:
             raise damaged(join(self.path, name), "its content does not match its checksum")
         return content

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +14,20 @@ from dstrainer.checkpoint.originals import Unrounded
 from dstrainer.checkpoint.ranged_file import StoredFile, damaged
 from dstrainer.tensors.raw_bytes import as_bytes
 
+# The bytes under one checksum.
 CHUNK = 1 << 20
+# The bytes that are copied or verified at once.
 _WINDOW = 16 * CHUNK
+# The name of the tensor that holds the checksums. It comes first in the file.
 _TABLE = "checksums"
 
 
 @dataclass(frozen=True)
 class FileRecord:
-    """For a shard, `checksum` covers the header and the table of checksums, and through them every byte."""
+    """What the index says about one file.
+
+    For a shard, `checksum` covers the header and the table of checksums, and through them every byte.
+    """
 
     size: int
     checksum: str
@@ -41,7 +46,8 @@ def write_shard(path: Path, tensors: Mapping[str, torch.Tensor | Unrounded]) -> 
     header = header_bytes([(_TABLE, torch.uint64, (chunks,)), *entries], {})
     checksums = []
     with path.open("xb") as file:
-        file.seek(len(header) + 8 * chunks)
+        # The header and the table are written last, once the checksums are known.
+        file.seek(len(header) + torch.uint64.itemsize * chunks)
         for window in host_windows(tensor for _, tensor in ordered):
             checksums += _checksums(window)
             file.write(window)
@@ -53,15 +59,20 @@ def write_shard(path: Path, tensors: Mapping[str, torch.Tensor | Unrounded]) -> 
 
 
 def host_windows(tensors: Iterator[torch.Tensor | Unrounded]) -> Iterator[memoryview]:
-    """The tensors' bytes in order. Those on a device pass through one pinned buffer, on a stream of their own."""
-    staging = stream = None
+    """Yield the tensors' bytes in order, a window at a time.
+
+    Those on a device pass through one pinned buffer, on a stream of their own.
+    """
+    staging = None
+    stream = None
     for tensor in tensors:
         if isinstance(tensor, Unrounded):
             yield from map(as_bytes, tensor.windows())
             continue
         if tensor.device.type == "cpu":
             content = as_bytes(tensor)
-            yield from (content[start : start + _WINDOW] for start in range(0, len(content), _WINDOW))
+            for start in range(0, len(content), _WINDOW):
+                yield content[start : start + _WINDOW]
             continue
         if staging is None or stream is None:
             stream = torch.Stream(tensor.device)
@@ -74,7 +85,7 @@ def host_windows(tensors: Iterator[torch.Tensor | Unrounded]) -> Iterator[memory
 
 
 def _chunk_count(size: int) -> int:
-    return -(-size // CHUNK)
+    return (size + CHUNK - 1) // CHUNK
 
 
 def _checksums(content: memoryview) -> list[int]:
@@ -82,7 +93,8 @@ def _checksums(content: memoryview) -> list[int]:
 
 
 def check_size(file: StoredFile, record: FileRecord) -> None:
-    if (size := file.size()) != record.size:
+    size = file.size()
+    if size != record.size:
         cause = "is cut short" if size < record.size else "is too long"
         raise damaged(file.path, f"it {cause}, with {size} bytes instead of {record.size}")
 
@@ -93,8 +105,10 @@ def checked_span(size: int, start: int, stop: int) -> tuple[int, int]:
 
 
 class ShardReader:
+    """Reads ranges of a shard's tensors, and checks them against its table of checksums."""
+
     def __init__(self, file: StoredFile, record: FileRecord) -> None:
-        self._file, self._path = file, file.path
+        self._file = file
         check_size(file, record)
         header = read_header(file)
         self._entries = dict(header.entries)
@@ -103,35 +117,46 @@ class ShardReader:
         if FileRecord.of(prefix).checksum != record.checksum:
             raise damaged(file.path, "its checksum is not the index's, so it was altered or belongs to another save")
         self._checksums = np.frombuffer(prefix, dtype="<u8", offset=header.data_start)
-        counts = (_chunk_count(entry.stop - entry.start) for entry in self._entries.values())
-        self._first_chunk = dict(zip(self._entries, accumulate(counts, initial=0), strict=False))
+        # Where each tensor's checksums begin in the table.
+        self._first_chunk: dict[str, int] = {}
         self._states: dict[str, list[str]] = defaultdict(list)
-        for name in self._entries:
+        chunk = 0
+        for name, entry in self._entries.items():
+            self._first_chunk[name] = chunk
+            chunk += _chunk_count(entry.stop - entry.start)
             key, _, state = name.rpartition(":")
             self._states[key].append(state)
 
     def state_names(self, key: str) -> list[str]:
-        """Of the tensors that are stored as `key:name`."""
+        """The names of a parameter's optimizer state tensors, which are stored as `key:name`."""
         return self._states[key]
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> torch.Tensor:
-        """A flat range of the tensor, checked."""
+        """Read and check a flat range of the tensor."""
         if name not in self._entries:
-            raise damaged(self._path, f"it lacks {name}, which the index places there")
+            raise damaged(self._file.path, f"it lacks {name}, which the index places there")
         entry = self._entries[name]
-        size, width = entry.stop - entry.start, entry.dtype.itemsize
-        first_byte, end_byte = start * width, size if stop is None else stop * width
-        skipped, end = checked_span(size, first_byte, end_byte)
-        values = torch.empty((end - skipped) // width, dtype=entry.dtype)
+        size = entry.stop - entry.start
+        itemsize = entry.dtype.itemsize
+        start_byte = start * itemsize
+        stop_byte = size if stop is None else stop * itemsize
+
+        span_start, span_stop = checked_span(size, start_byte, stop_byte)
+        values = torch.empty((span_stop - span_start) // itemsize, dtype=entry.dtype)
         content = as_bytes(values)
-        self._file.read_into(content, entry.start + skipped)
+        self._file.read_into(content, entry.start + span_start)
+
         found = _checksums(content)
-        if found != self._checksums[self._first_chunk[name] + skipped // CHUNK :][: len(found)].tolist():
-            raise damaged(self._path, f"the bytes of {name} do not match their checksum")
-        return values[(first_byte - skipped) // width : (end_byte - skipped) // width]
+        first_chunk = self._first_chunk[name] + span_start // CHUNK
+        expected = self._checksums[first_chunk : first_chunk + len(found)].tolist()
+        if found != expected:
+            raise damaged(self._file.path, f"the bytes of {name} do not match their checksum")
+        return values[(start_byte - span_start) // itemsize : (stop_byte - span_start) // itemsize]
 
     def verify(self) -> None:
+        """Read and check every tensor."""
         for name, entry in self._entries.items():
-            count, step = (entry.stop - entry.start) // entry.dtype.itemsize, _WINDOW // entry.dtype.itemsize
-            for start in range(0, count, step):
-                self.read(name, start, min(count, start + step))
+            numel = (entry.stop - entry.start) // entry.dtype.itemsize
+            window = _WINDOW // entry.dtype.itemsize
+            for start in range(0, numel, window):
+                self.read(name, start, min(numel, start + window))
