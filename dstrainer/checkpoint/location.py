@@ -3,6 +3,8 @@
 import re
 from pathlib import Path, PurePosixPath
 
+from dstrainer.errors import UserError
+
 # A URL stays a string, since a Path would collapse the two slashes after its scheme.
 Location = Path | str
 
@@ -19,7 +21,7 @@ def parse_location(text: str) -> Location:
     scheme, _, rest = text.partition("://")
     parts = PurePosixPath(rest.lstrip("/")).parts
     if not parts:
-        return Path(text)
+        raise UserError(f"The URL {text} names no bucket or folder. Give one, as in s3://bucket/run.")
     root = "/" if scheme == "file" else ""
     return f"{scheme}://{root}{'/'.join(parts)}"
 

@@ -212,7 +212,11 @@ def test_another_runs_mirror_is_left_alone(mirrored, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("place", "message"),
-    [("checkpoints", "the run's own folder of checkpoints"), ("s4://b", "s4://b cannot be opened")],
+    [
+        ("checkpoints", "the run's own folder of checkpoints"),
+        ("s4://b", "s4://b cannot be opened"),
+        ("s3://", "s3:// names no bucket"),
+    ],
 )
 def test_refusals(tmp_path, monkeypatch, place, message):
     monkeypatch.chdir(tmp_path)
