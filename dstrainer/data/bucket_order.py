@@ -13,7 +13,10 @@ from dstrainer.utils.seeding import derive_seed
 
 @dataclass
 class BucketedOrder:
-    """Each step takes samples of one bucket, and may be short. The run's place is a cursor for each bucket.
+    """An order in which each step takes its samples from one bucket, and so may be short.
+
+    `buckets` holds each sample's bucket number. An epoch has a shuffled queue for each bucket, and the run's position
+    is a cursor into each queue.
 
     `mixture` holds the length and the weight of each data set, as they lie end to end. An epoch is as long as all of
     them together, and gives each its share: a large one is gone through over several epochs, a small one repeated.
@@ -24,73 +27,105 @@ class BucketedOrder:
     seed: int
 
     def __post_init__(self) -> None:
+        # Both by epoch.
         self._queues: dict[int, list[np.ndarray]] = {}
         self._lengths: dict[int, np.ndarray] = {}
 
     def take(self, samples_seen: int, cursors: Sequence[int], size: int) -> tuple[list[int], list[int]]:
-        """The indices of the step that begins there, and the cursors after it."""
+        """The indices of the step that begins after `samples_seen` samples, and the cursors after that step."""
         epoch, position = divmod(samples_seen, len(self.buckets))
-        queues, cursors = self._queues_of(epoch), self._settled(position, cursors)
-        steps_left = [-(-max(0, len(queue) - cursor) // size) for queue, cursor in zip(queues, cursors, strict=True)]
-        (bucket,) = random.Random(derive_seed(self.seed, "bucket", samples_seen)).choices(
-            range(len(queues)), steps_left
-        )
-        indices = queues[bucket][cursors[bucket] :][: min(size, len(self.buckets) - position)].tolist()
+        queues = self._epoch_queues(epoch)
+        cursors = self._cursors_at(position, cursors)
+        steps_left = [_steps_for(len(queue) - cursor, size) for queue, cursor in zip(queues, cursors, strict=True)]
+        rng = random.Random(derive_seed(self.seed, "bucket", samples_seen))
+        (bucket,) = rng.choices(range(len(queues)), weights=steps_left)
+        start = cursors[bucket]
+        count = min(size, len(self.buckets) - position)
+        indices = queues[bucket][start : start + count].tolist()
         cursors[bucket] += len(indices)
         return indices, cursors
 
     def steps_until(self, limit: int, samples_seen: int, cursors: Sequence[int], size: int) -> int:
-        """`limit` is a whole number of epochs."""
-        first, position = divmod(samples_seen, len(self.buckets))
+        """The number of steps until `limit` samples have been seen. `limit` is a whole number of epochs."""
+        first_epoch, position = divmod(samples_seen, len(self.buckets))
         steps = 0
-        for epoch in range(first, limit // len(self.buckets)):
-            taken = self._settled(position if epoch == first else 0, cursors)
-            steps += int((-(-(self._lengths_of(epoch) - taken).clip(0) // size)).sum())
+        for epoch in range(first_epoch, limit // len(self.buckets)):
+            taken = self._cursors_at(position if epoch == first_epoch else 0, cursors)
+            samples_left = self._queue_lengths(epoch) - taken
+            steps += sum(_steps_for(samples, size) for samples in samples_left.tolist())
         return steps
 
     @cached_property
     def members(self) -> list[np.ndarray]:
         """Each bucket's indices."""
-        return self._by_bucket(np.arange(len(self.buckets)))
+        return self._split_by_bucket(np.arange(len(self.buckets)))
 
-    def _settled(self, position: int, cursors: Sequence[int]) -> list[int]:
-        return list(cursors) if position and len(cursors) == len(self.members) else [0] * len(self.members)
+    def _cursors_at(self, position: int, cursors: Sequence[int]) -> list[int]:
+        """A copy of the cursors. They are zero at an epoch's start, and if they are for another number of buckets."""
+        if position == 0 or len(cursors) != len(self.members):
+            return [0] * len(self.members)
+        return list(cursors)
 
-    def _lengths_of(self, epoch: int) -> np.ndarray:
-        epoch = epoch if self.mixture else 0
+    def _queue_lengths(self, epoch: int) -> np.ndarray:
+        if not self.mixture:
+            # Every epoch has the same samples.
+            epoch = 0
         if epoch not in self._lengths:
-            self._lengths[epoch] = np.bincount(self.buckets[self._drawn(epoch)], minlength=len(self.members))
+            labels = self.buckets[self._epoch_indices(epoch)]
+            self._lengths[epoch] = np.bincount(labels, minlength=len(self.members))
         return self._lengths[epoch]
 
-    def _queues_of(self, epoch: int) -> list[np.ndarray]:
+    def _epoch_queues(self, epoch: int) -> list[np.ndarray]:
         if epoch not in self._queues:
-            drawn = self._drawn(epoch)[permutation(len(self.buckets), self.seed, epoch)]
-            # The loader may be an epoch ahead of the trainer.
-            self._queues = {e: queues for e, queues in self._queues.items() if abs(e - epoch) < 2}
-            self._queues[epoch] = self._by_bucket(drawn)
+            shuffled = self._epoch_indices(epoch)[permutation(len(self.buckets), self.seed, epoch)]
+            # The neighbouring epochs stay, since the loader may be an epoch ahead of the trainer.
+            self._queues = {other: queues for other, queues in self._queues.items() if abs(other - epoch) < 2}
+            self._queues[epoch] = self._split_by_bucket(shuffled)
         return self._queues[epoch]
 
-    def _by_bucket(self, indices: np.ndarray) -> list[np.ndarray]:
+    def _split_by_bucket(self, indices: np.ndarray) -> list[np.ndarray]:
         labels = self.buckets[indices]
         ends = np.cumsum(np.bincount(labels, minlength=self.buckets.max() + 1))
         return np.split(indices[np.argsort(labels, kind="stable")], ends[:-1])
 
-    def _drawn(self, epoch: int) -> np.ndarray:
+    def _epoch_indices(self, epoch: int) -> np.ndarray:
+        """The samples of an epoch, before it is shuffled."""
         if not self.mixture:
             return np.arange(len(self.buckets))
-        before, after = self._drawn_before(epoch), self._drawn_before(epoch + 1)
-        parts, offset = [], 0
-        for number, ((length, _), start, stop) in enumerate(zip(self.mixture, before, after, strict=True)):
-            for lap in range(start // length, -(-stop // length)):
+        starts = self._counts_before(epoch)
+        stops = self._counts_before(epoch + 1)
+        parts = []
+        offset = 0
+        for number, (length, _) in enumerate(self.mixture):
+            # A data set is an endless series of passes, each shuffled. The epoch takes the next stretch of it.
+            start = starts[number]
+            stop = stops[number]
+            for lap in range(start // length, _ceil_div(stop, length)):
                 order = permutation(length, derive_seed(self.seed, "data set", number), lap)
-                parts.append(offset + order[max(0, start - lap * length) : stop - lap * length])
+                lap_start = lap * length
+                parts.append(offset + order[max(0, start - lap_start) : stop - lap_start])
             offset += length
         return np.concatenate(parts)
 
-    def _drawn_before(self, epoch: int) -> list[int]:
-        """Each data set takes its share of what the earlier ones have left, so no count ever falls."""
-        left, counts = epoch * len(self.buckets), []
-        for number, (_, weight) in enumerate(self.mixture):
-            counts.append(round(left * (weight / sum(each for _, each in self.mixture[number:]))))
-            left -= counts[-1]
+    def _counts_before(self, epoch: int) -> list[int]:
+        """How many samples each data set has supplied before an epoch.
+
+        Each takes its share of what the earlier ones have left, so that rounding never makes a count fall.
+        """
+        weights = [weight for _, weight in self.mixture]
+        remaining = epoch * len(self.buckets)
+        counts = []
+        for number, weight in enumerate(weights):
+            share = weight / sum(weights[number:])
+            count = round(remaining * share)
+            counts.append(count)
+            remaining -= count
         return counts
+
+
+def _steps_for(samples: int, batch_size: int) -> int:
+    return _ceil_div(max(0, samples), batch_size)
+
+
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor

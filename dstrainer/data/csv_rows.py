@@ -6,68 +6,100 @@ import re
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
+from dstrainer.data.lines import line_error
 from dstrainer.errors import UserError
 
-_LINES_BEFORE_THE_HEADER = 20
+# How far into a file the header is looked for.
+_HEADER_SEARCH_LINES = 20
+_HEADER_SEARCH_CHARS = 1 << 16
+_DELIMITERS = ",;\t|"
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
 
 
 def column_name(text: str) -> str:
+    """A column's name in lower case, with underscores between its words."""
     return "_".join(text.lower().replace("-", " ").split())
 
 
 def read_table(
     path: Path, text: str, one_of: Collection[str], others: Collection[str], suffixes: Collection[str]
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's line and its cells by column. The header has one of some names, and perhaps others.
+    """Yield each row's line number and its cells by column.
 
-    A cell with a file's suffix after a line break has swallowed the next row.
+    Args:
+        path: The file, for messages.
+        text: Its content.
+        one_of: Column names, of which the header has at least one.
+        others: Further names that the header may have.
+        suffixes: The suffixes of the files that the rows name. They reveal a quote that is not closed.
     """
-    skipped, delimiter, names = _find_header(path, text, one_of, others)
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise UserError(f"{path}, line {skipped}: the column {twice[0]} stands twice. Keep one.")
+    header = _find_header(path, text, one_of, others)
+    names = header.names
+    for name in names:
+        if name and names.count(name) > 1:
+            raise line_error(path, header.line, f"the column {name} stands twice. Keep one.")
     try:
-        rows = _split(path, text, skipped, delimiter, csv.QUOTE_MINIMAL)
-        swallowed = re.compile(rf"\n.*({'|'.join(map(re.escape, suffixes))})\b", re.IGNORECASE)
-        for line in (line for line, cells in rows for cell in cells if "\n" in cell and swallowed.search(cell)):
-            raise UserError(f"{path}, line {line}: a quote is not closed until a later row. Close it.")
+        rows = _split_rows(path, text, header, csv.QUOTE_MINIMAL)
+        _check_quotes(path, rows, suffixes)
     except UserError:
-        if delimiter != "\t":
+        if header.delimiter != "\t":
             raise
         # Programs that write TSV seldom quote, so a quotation mark is only text.
-        rows = _split(path, text, skipped, delimiter, csv.QUOTE_NONE)
+        rows = _split_rows(path, text, header, csv.QUOTE_NONE)
     for line, cells in rows:
         if any(cells[len(names) :]):
-            raise UserError(
-                f"{path}, line {line}: {len(cells)} cells under {len(names)} columns. Put text that holds "
-                f"{delimiter!r} in double quotes."
-            )
-        if any(cells) and list(map(column_name, cells)) != names:
+            remedy = f"Put text that holds {header.delimiter!r} in double quotes."
+            raise line_error(path, line, f"{len(cells)} cells under {len(names)} columns. {remedy}")
+        repeats_header = list(map(column_name, cells)) == names
+        if any(cells) and not repeats_header:
             yield line, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
 
 
-def _find_header(path: Path, text: str, one_of: Collection[str], others: Collection[str]) -> tuple[int, str, list[str]]:
-    found = []
-    for number, line in enumerate(islice(io.StringIO(text[: 1 << 16]), _LINES_BEFORE_THE_HEADER), 1):
-        for delimiter in ",;\t|":
-            names = list(map(column_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
+def _find_header(path: Path, text: str, one_of: Collection[str], others: Collection[str]) -> _Header:
+    """The line and the delimiter that give the most known column names."""
+    candidates = []
+    first_lines = islice(io.StringIO(text[:_HEADER_SEARCH_CHARS]), _HEADER_SEARCH_LINES)
+    for number, line in enumerate(first_lines, 1):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = [column_name(cell) for cell in cells]
             if set(names) & set(one_of):
-                found.append((number, delimiter, names))
-    if not found:
+                candidates.append(_Header(number, delimiter, names))
+    if not candidates:
         raise UserError(f"{path} has no header among its first lines. Name the files' column {' or '.join(one_of)}.")
-    # A title may have the word "Video" too, and comes first.
-    best = max(found, key=lambda header: (len({*header[2]} & {*one_of, *others}), header[0]))
-    return next(header for header in found if header[1:] == best[1:])
+    known_names = {*one_of, *others}
+    # The later line wins a tie: a title may have the word "Video" too, and comes first.
+    best = max(candidates, key=lambda header: (len(known_names.intersection(header.names)), header.line))
+    # A header that is repeated counts where it first stands.
+    return next(header for header in candidates if header.delimiter == best.delimiter and header.names == best.names)
 
 
-def _split(path: Path, text: str, skipped: int, delimiter: str, quoting: int) -> list[tuple[int, list[str]]]:
-    lines = islice(io.StringIO(text), skipped, None)
-    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
-    rows, line = [], skipped + 1
+def _split_rows(path: Path, text: str, header: _Header, quoting: int) -> list[tuple[int, list[str]]]:
+    """The rows after the header, each with the line on which it starts."""
+    lines = islice(io.StringIO(text), header.line, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
+    rows = []
+    line = header.line + 1
     try:
         for cells in reader:
             rows.append((line, [cell.strip() for cell in cells]))
-            line = skipped + reader.line_num + 1
+            line = header.line + reader.line_num + 1
     except csv.Error as error:
-        raise UserError(f'{path}, line {line}: {error}. Close each quote, and write a " within quotes as "".') from None
+        raise line_error(path, line, f'{error}. Close each quote, and write a " within quotes as "".') from None
     return rows
+
+
+def _check_quotes(path: Path, rows: list[tuple[int, list[str]]], suffixes: Collection[str]) -> None:
+    """Refuse a cell that has a file's suffix after a line break: it has swallowed the next row."""
+    any_suffix = "|".join(map(re.escape, suffixes))
+    swallowed_row = re.compile(rf"\n.*({any_suffix})\b", re.IGNORECASE)
+    for line, cells in rows:
+        if any("\n" in cell and swallowed_row.search(cell) for cell in cells):
+            raise line_error(path, line, "a quote is not closed until a later row. Close it.")

@@ -30,10 +30,14 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeated_keys, strict=Fal
 
 
 def read_json_values(path: Path, encoding: str | None = None) -> Iterator[tuple[int, Any]]:
+    """Yield each row with its line number. The first line tells whether the file is an array or JSON Lines."""
     lines = read_lines(path, encoding, f"Split the row. {_CONVERT_ARRAY}")
-    for first in lines:
-        read = _read_array if _ARRAY_OF_ROWS.match(first[1]) else _read_lines
-        yield from read(path, itertools.chain([first], lines))
+    first = next(lines, None)
+    if first is None:
+        return
+    _, first_line = first
+    read = _read_array if _ARRAY_OF_ROWS.match(first_line) else _read_lines
+    yield from read(path, itertools.chain([first], lines))
 
 
 def _read_lines(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
@@ -46,26 +50,35 @@ def _read_lines(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[
 
 def _read_array(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
     text = _join_lines(path, lines)
-    number, counted = 1, 0
+    # `number` is the line of the position `counted`.
+    number = 1
+    counted = 0
     position = _skip_space(text, text.index("[") + 1)
     while True:
-        number, counted = number + text.count("\n", counted, position), position
+        number += text.count("\n", counted, position)
+        counted = position
         if text.startswith("]", position):
             break
         value, position = _decode(path, number, text, position)
         if not text.startswith((",", "]"), position):
             raise line_error(path, number, "neither ',' nor ']' follows the row that starts here. Mend the array.")
         yield number, value
-        position = _skip_space(text, position + (text[position] == ","))
+        if text[position] == ",":
+            position = _skip_space(text, position + 1)
     if position + 1 < len(text):
         raise line_error(path, number, 'more follows the array. Write one object a line, such as {"messages": [...]}.')
 
 
 def _join_lines(path: Path, lines: Iterable[tuple[int, str]]) -> str:
-    parts, previous, size = [], 1, 0
+    """Join the lines into one text, in which each keeps its line number."""
+    parts = []
+    previous_number = 1
+    size = 0
     for number, line in lines:
-        parts.append("\n" * (number - previous) + line)
-        previous, size = number, size + len(parts[-1])
+        part = "\n" * (number - previous_number) + line
+        parts.append(part)
+        previous_number = number
+        size += len(part)
         if size > MAX_LINE_CHARS:
             raise line_error(path, number, f"the array is longer than {MAX_LINE_CHARS:,} characters. {_CONVERT_ARRAY}")
     return "".join(parts)
@@ -88,7 +101,9 @@ def _decode(path: Path, number: int, text: str, start: int) -> tuple[Any, int]:
         raise line_error(path, number, _TOO_DEEP) from None
     except ValueError as error:
         raise line_error(path, number, error) from None
-    if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH and _is_deeper(value, MAX_DEPTH):
+    # Counting brackets spares most rows the walk.
+    brackets = text.count("[", start, end) + text.count("{", start, end)
+    if brackets > MAX_DEPTH and _is_deeper(value, MAX_DEPTH):
         raise line_error(path, number, _TOO_DEEP)
     return value, _skip_space(text, end)
 

@@ -17,13 +17,17 @@ from dstrainer.errors import UnreadableSample, UserError
 from dstrainer.utils.seeding import derive_seed, seed_host
 from dstrainer.utils.signals import stop_signals_blocked
 
-_REPLACEMENTS = 8
+# How many other samples are tried in place of one that cannot be read.
+_MAX_REPLACEMENTS = 8
 
 
 @dataclass
 class Batch:
+    """A collated micro-batch."""
+
     plan: MicroBatch
     content: Any
+    # The task's count of what the loss is summed over; 0 for padding.
     count: float
     # By index, the causes for the samples that had to be replaced or left out.
     unreadable: dict[int, str] = field(default_factory=dict)
@@ -33,6 +37,8 @@ class Batch:
 
 @dataclass
 class BatchMaker(Dataset[Batch | UserError]):
+    """A data set whose keys are `MicroBatch` plans and whose items are their batches."""
+
     task: Task
     samples: Samples
     seed: int
@@ -40,43 +46,55 @@ class BatchMaker(Dataset[Batch | UserError]):
 
     @cached_property
     def order(self) -> BucketedOrder | None:
-        buckets, mixture = getattr(self.samples, "buckets", None), getattr(self.samples, "mixture", ())
+        """The order of samples that have buckets or a mixture; None for a plain shuffle."""
+        buckets = getattr(self.samples, "buckets", None)
+        mixture = getattr(self.samples, "mixture", ())
         if buckets is None and not mixture:
             return None
-        labels = np.zeros(len(self.samples), int) if buckets is None else np.unique(buckets, return_inverse=True)[1]
+        if buckets is None:
+            return BucketedOrder(np.zeros(len(self.samples), int), mixture, self.seed)
+        _, labels = np.unique(buckets, return_inverse=True)
         return BucketedOrder(labels, mixture, self.seed)
 
     def __getitem__(self, plan: Any) -> Batch | UserError:
-        unreadable: dict[int, str] = {}
         try:
-            samples = [
-                sample
-                for place, index in zip(plan.places, plan.indices or map(self._index, plan.places), strict=True)
-                for sample in self._first_readable(place, self._candidates(place, index), unreadable)
-            ]
-            # Every rank must make a forward pass.
-            content = self.task.collate(samples or self._any_readable(unreadable))
-            if plan.is_padding or not samples:
-                return Batch(plan, content, 0.0, unreadable)
-            return Batch(plan, content, float(self.task.count(content)), unreadable, self.task.tokens_in_batch(content))
+            return self._make_batch(plan)
         except UserError as error:
-            # DataLoader would wrap the message in a worker's traceback.
+            # Returned, since DataLoader would wrap the message in a worker's traceback.
             return error
+
+    def _make_batch(self, plan: MicroBatch) -> Batch:
+        indices = plan.indices or [self._index(place) for place in plan.places]
+        samples = []
+        unreadable: dict[int, str] = {}
+        for place, index in zip(plan.places, indices, strict=True):
+            samples += self._first_readable(place, self._candidates(place, index), unreadable)
+        # Every rank must make a forward pass.
+        content = self.task.collate(samples or self._any_readable(unreadable))
+        if plan.is_padding or not samples:
+            return Batch(plan, content, 0.0, unreadable)
+        return Batch(plan, content, float(self.task.count(content)), unreadable, self.task.tokens_in_batch(content))
 
     def _index(self, place: int) -> int:
         return shuffled_index(place, len(self.samples), self.seed) if self.training else place
 
     def _candidates(self, place: int, index: int) -> Iterator[int]:
-        """The sample, and then its replacements. Validation has none, since it counts each sample once."""
+        """Yield the sample's index, then its replacements'. Validation has none, since it counts each sample once."""
         yield index
-        if self.training:
-            alike: Any = self.order.members[self.order.buckets[index]] if self.order else range(len(self.samples))
-            chooser = random.Random(derive_seed(self.seed, "replacement", place))
-            yield from (int(alike[n]) for n in chooser.sample(range(len(alike)), min(len(alike), _REPLACEMENTS)))
+        if not self.training:
+            return
+        pool: Any = range(len(self.samples))
+        if self.order:
+            pool = self.order.members[self.order.buckets[index]]
+        rng = random.Random(derive_seed(self.seed, "replacement", place))
+        for choice in rng.sample(range(len(pool)), min(len(pool), _MAX_REPLACEMENTS)):
+            yield int(pool[choice])
 
     def _first_readable(self, place: int, indices: Iterable[int], unreadable: dict[int, str]) -> list[Any]:
+        """A list of the first sample that can be read, or an empty one. Failures are recorded in `unreadable`."""
+        seed_label = "sample" if self.training else "validation sample"
         for index in indices:
-            seed_host(self.seed, "sample" if self.training else "validation sample", place)
+            seed_host(self.seed, seed_label, place)
             try:
                 return [self.samples[index]]
             except UnreadableSample as error:
@@ -84,14 +102,16 @@ class BatchMaker(Dataset[Batch | UserError]):
         return []
 
     def _any_readable(self, unreadable: dict[int, str]) -> list[Any]:
-        spread_out = range(0, len(self.samples), 1 + len(self.samples) // 100)
-        if not (found := self._first_readable(0, spread_out, {})):
+        """A list of one readable sample, looked for at up to 100 evenly spaced indices."""
+        stride = 1 + len(self.samples) // 100
+        found = self._first_readable(0, range(0, len(self.samples), stride), {})
+        if not found:
             raise UserError(f"None of the samples that were tried can be read. One of them: {min(unreadable.values())}")
         return found
 
 
 def load_batches(maker: BatchMaker, plans: Iterable[MicroBatch], workers: int = 0) -> Generator[Batch, None, None]:
-    """Close the generator to end the workers."""
+    """Yield the batch of each plan. Close the generator to end the workers."""
     batches = _start_workers(maker, plans, workers) if workers else (maker[plan] for plan in plans)
     try:
         for batch in batches:

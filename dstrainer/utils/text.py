@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-_MOST_NAMES = 8
+_MAX_NAMES = 8
 
 
 def abridged(names: Sequence[str]) -> str:
     """The first few names, and a count of the rest."""
-    listed = ", ".join(names[:_MOST_NAMES])
-    if len(names) <= _MOST_NAMES:
+    listed = ", ".join(names[:_MAX_NAMES])
+    if len(names) <= _MAX_NAMES:
         return listed
-    return f"{listed} and {len(names) - _MOST_NAMES} more"
+    return f"{listed} and {len(names) - _MAX_NAMES} more"
 
 
 def aligned(rows: Mapping[str, object]) -> str:

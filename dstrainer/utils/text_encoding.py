@@ -13,13 +13,14 @@ MAX_CONFIG_CHARACTERS = 1 << 18
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None, *, errors: str = "strict") -> Iterator[io.TextIOWrapper]:
-    """The file in that encoding, or else in its own form of Unicode, with every line end read as a line feed."""
+    """Open a file in that encoding, or else in its own form of Unicode. Every line end is read as a line feed."""
     # Opened once, since it may be a pipe.
     with path.open("rb") as file:
         yield io.TextIOWrapper(file, encoding or json.detect_encoding(file.peek(4)), errors)
 
 
 def check_encoding(name: str | None) -> None:
+    """Refuse a value of --task.encoding that names no text encoding."""
     try:
         " ".encode(name if name is not None else "utf-8")
     except (LookupError, ValueError):
@@ -27,7 +28,7 @@ def check_encoding(name: str | None) -> None:
 
 
 def read_config_text(path: Path, label: str) -> str:
-    """The whole of a small file. `label` names it in messages."""
+    """Read the whole of a small file. `label` names it in messages."""
     try:
         with open_text(path) as file:
             text = file.read(MAX_CONFIG_CHARACTERS + 1)

@@ -17,14 +17,22 @@ if TYPE_CHECKING:
 
 # A Unicode noncharacter. It breaks up special tokens that a message only quotes, until the turns have been found.
 _QUOTE_MARK = "\ufdd0"
-# Some templates print today's date, but the tokens must be the same on the day that a run resumes. transformers passes
-# no functions to a template, so a macro hides its clock.
-_STOPPED_CLOCK = (
-    "{% macro strftime_now(format) %}{{ format"
-    + "".join(f" | replace('%{code}', '{datetime.date(2025, 1, 1):%{code}}')" for code in [*"YymdbBaAHMSIpF", "-d"])
-    + " }}{% endmacro %}\n"
-)
-_OTHER_FORMS = 'Write the rows as "prompt" and "completion" strings, or as "input_ids" with "labels".'
+_USE_OTHER_LAYOUT = 'Write the rows as "prompt" and "completion" strings, or as "input_ids" with "labels".'
+
+
+def _fixed_clock_macro() -> str:
+    """A Jinja macro that replaces `strftime_now` with a fixed date.
+
+    Some templates print today's date, but the tokens must be the same on the day that a run resumes. transformers
+    passes no functions to a template, so a macro shadows its clock.
+    """
+    date = datetime.date(2025, 1, 1)
+    codes = [*"YymdbBaAHMSIpF", "-d"]
+    filters = "".join(f" | replace('%{code}', '{date:%{code}}')" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
+
+
+_FIXED_CLOCK = _fixed_clock_macro()
 
 
 class RenderedChat(NamedTuple):
@@ -35,7 +43,7 @@ class RenderedChat(NamedTuple):
     quoted: list[int]
 
 
-class _TurnShape(NamedTuple):
+class _TurnFormat(NamedTuple):
     """What a template writes around an assistant's words."""
 
     generation_prompt: str
@@ -47,15 +55,20 @@ class _TurnShape(NamedTuple):
 
 
 def _any_of(words: Iterable[str]) -> str:
+    """A pattern that matches the longest of the words, and never matches if there are none."""
     return "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
 
 
 class ChatRenderer:
+    """Renders chats with one tokenizer's template."""
+
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         if not tokenizer.chat_template:
-            raise RowError(f"the model's tokenizer has no chat template. Use a chat model. Or: {_OTHER_FORMS}")
+            raise RowError(f"the model's tokenizer has no chat template. Use a chat model. Or: {_USE_OTHER_LAYOUT}")
         if not getattr(tokenizer, "is_fast", False):
-            raise RowError(f"chats need a tokenizer with a tokenizer.json, which tells token offsets. {_OTHER_FORMS}")
+            raise RowError(
+                f"chats need a tokenizer with a tokenizer.json, which tells token offsets. {_USE_OTHER_LAYOUT}"
+            )
         self._tokenizer = tokenizer
         added = [token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
         self._special = re.compile(_any_of(token.content for token in added if token.special))
@@ -72,10 +85,15 @@ class ChatRenderer:
         def unmarked(position: int) -> int:
             return position - text.count(_QUOTE_MARK, 0, position)
 
-        quoted = [mark.start() - earlier - 1 for earlier, mark in enumerate(re.finditer(_QUOTE_MARK, text))]
-        return RenderedChat(text.replace(_QUOTE_MARK, ""), [(unmarked(a), unmarked(b)) for a, b in turns], quoted)
+        quoted = []
+        for marks_before, mark in enumerate(re.finditer(_QUOTE_MARK, text)):
+            # A mark follows the first character of its token.
+            quoted.append(mark.start() - marks_before - 1)
+        turns = [(unmarked(start), unmarked(end)) for start, end in turns]
+        return RenderedChat(text.replace(_QUOTE_MARK, ""), turns, quoted)
 
     def _mark_quotes(self, value: Any) -> Any:
+        """Copy a JSON value, with `_QUOTE_MARK` put into each special token in its strings."""
         if isinstance(value, list):
             return [self._mark_quotes(item) for item in value]
         if isinstance(value, dict):
@@ -93,21 +111,24 @@ class ChatRenderer:
                 tools=tools,
                 tokenize=False,
                 add_generation_prompt=prompt,
-                chat_template=_STOPPED_CLOCK + self._tokenizer.get_chat_template(tools=tools),
+                chat_template=_FIXED_CLOCK + self._tokenizer.get_chat_template(tools=tools),
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise RowError(f"the model's chat template refuses these messages ({error}). Change the row.") from None
 
     @cached_property
-    def _shape(self) -> _TurnShape:
-        question, answer = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because of zebras"}
-        asked, prompt = self._apply([question]), self._apply([question], prompt=True)
+    def _turn_format(self) -> _TurnFormat:
+        """Learned by rendering a short exchange."""
+        question = {"role": "user", "content": "Why?"}
+        answer = {"role": "assistant", "content": "Because of zebras"}
+        asked = self._apply([question])
+        prompt = self._apply([question], prompt=True)
         head, found, tail = self._apply([question, answer]).partition(answer["content"])
         if not found:
-            raise RowError(f'the chat template leaves the assistant\'s "content" out. {_OTHER_FORMS}')
+            raise RowError(f'the chat template leaves the assistant\'s "content" out. {_USE_OTHER_LAYOUT}')
         header = head[len(prompt) :] if asked == prompt else ""
         closing = self._closing.match(tail)
-        return _TurnShape(
+        return _TurnFormat(
             generation_prompt=prompt[len(asked) :] if prompt.startswith(asked) else "",
             # A lone space belongs to the first word's token.
             missing_header=header.rstrip(" "),
@@ -116,13 +137,17 @@ class ChatRenderer:
         )
 
     def _find_turn(self, text: str, messages: list[dict], tools: list[dict] | None, index: int) -> tuple[int, int]:
-        shape = self._shape
-        so_far = text if index + 1 == len(messages) else self._apply(messages[: index + 1], tools)
-        so_far = so_far.removesuffix(shape.trailer)
+        """The range of characters in `text` that the model would generate for the message `index`."""
+        turn_format = self._turn_format
+        generation_prompt = turn_format.generation_prompt
+        is_last = index + 1 == len(messages)
+        # The chat up to the end of this turn.
+        so_far = text if is_last else self._apply(messages[: index + 1], tools)
+        so_far = so_far.removesuffix(turn_format.trailer)
         if index > 0:
-            prompt = self._apply(messages[:index], tools, prompt=True) + shape.missing_header
-        elif shape.generation_prompt and so_far.count(shape.generation_prompt) == 1:
-            prompt = "".join(so_far.partition(shape.generation_prompt)[:2])
+            prompt = self._apply(messages[:index], tools, prompt=True) + turn_format.missing_header
+        elif generation_prompt and so_far.count(generation_prompt) == 1:
+            prompt = so_far.partition(generation_prompt)[0] + generation_prompt
         else:
             raise RowError("the chat starts with the assistant. Put a system or user message first.")
         start = len(prompt)
@@ -133,14 +158,18 @@ class ChatRenderer:
                 return start, end
         raise RowError(
             f"the chat template writes message {index + 1} or those before it differently once the chat goes on, "
-            f"so the assistant's tokens cannot be told from the rest. {_OTHER_FORMS}"
+            f"so the assistant's tokens cannot be told from the rest. {_USE_OTHER_LAYOUT}"
         )
 
     def _end_of_rewritten_turn(self, text: str, start: int, as_last_turn: str) -> int | None:
-        """Reasoning models drop the thoughts of earlier turns. Accept that if what is left is the turn's own end."""
-        if not self._shape.end_of_turn:
+        """The end of a turn that the template writes differently once the chat goes on, or None.
+
+        Reasoning models drop the thoughts of earlier turns. That is accepted if what is left is the turn's own end.
+        """
+        end_of_turn = self._turn_format.end_of_turn
+        if not end_of_turn:
             return None
-        answer, closing, _ = text[start:].partition(self._shape.end_of_turn)
+        answer, closing, _ = text[start:].partition(end_of_turn)
         if closing and answer.strip() and as_last_turn.endswith(answer.lstrip() + closing):
             return start + len(answer + closing)
         return None

@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 from dstrainer.data.text.file_types import file_type, read_records
 from dstrainer.data.text.files import file_digest, find_files
-from dstrainer.data.text.packing import Tally, one_sample_a_row, packed_samples
-from dstrainer.data.text.records import IGNORED_LABEL, Tokens
+from dstrainer.data.text.packing import RowStats, packed_samples, unpacked_samples
+from dstrainer.data.text.records import IGNORED_LABEL, Record, Tokens
 from dstrainer.data.text.token_cache import CacheEntry, cached_samples
 from dstrainer.data.text.tokenize import tokenize, tokenizer_digest
 from dstrainer.errors import UserError
@@ -72,10 +72,14 @@ def load_text(
     digests = [file_digest(file) for file in files]
     tokenizer = load_tokenizer()
 
-    def samples(tally: Tally) -> Iterator[Tokens]:
-        records = (record for file in files for record in read_records(file, pack=pack, encoding=encoding))
-        stream = _with_progress(tokenize(records, tokenizer, vocab_size), f"Tokenising {path.name}")
-        yield from (packed_samples if pack else one_sample_a_row)(stream, seq_len, tally)
+    def records() -> Iterator[Record]:
+        for file in files:
+            yield from read_records(file, pack=pack, encoding=encoding)
+
+    def samples(stats: RowStats) -> Iterator[Tokens]:
+        stream = _with_progress(tokenize(records(), tokenizer, vocab_size), f"Tokenising {path.name}")
+        make_samples = packed_samples if pack else unpacked_samples
+        yield from make_samples(stream, seq_len, stats)
         # Otherwise the new content's tokens would be stored under the old content's key.
         for file, digest in zip(files, digests, strict=True):
             if file_digest(file) != digest:
@@ -87,8 +91,8 @@ def load_text(
         key.append(encoding)
     entry = cached_samples(cache_dir, key, samples)
     if len(entry) == 0:
-        raise UserError(f"{option}: {path} gives no samples. {_why_empty(entry.tally, seq_len)}")
-    _warn_of_losses(entry.tally, option, seq_len)
+        raise UserError(f"{option}: {path} gives no samples. {_why_empty(entry.stats, seq_len)}")
+    _warn_of_dropped_data(entry.stats, option, seq_len)
     return TextDataset(entry)
 
 
@@ -100,19 +104,19 @@ def _with_progress(stream: Iterable[Tokens], title: str) -> Iterator[Tokens]:
             yield tokens
 
 
-def _why_empty(tally: Tally, seq_len: int) -> str:
-    if tally.rows == 0:
+def _why_empty(stats: RowStats, seq_len: int) -> str:
+    if stats.rows == 0:
         return "It is empty or blank: add data."
-    if tally.truncated_rows:
+    if stats.truncated_rows:
         return f"No row has a token to learn within its first {seq_len}: raise seq_len."
     return "No row has a token to learn. A sample needs two tokens or more, and a chat needs an assistant turn."
 
 
-def _warn_of_losses(tally: Tally, option: str, seq_len: int) -> None:
-    if tally.truncated_rows:
+def _warn_of_dropped_data(stats: RowStats, option: str, seq_len: int) -> None:
+    if stats.truncated_rows:
         message = "%s: truncated %d of %d rows to %d tokens. Raise seq_len or turn packing on to keep their ends."
-        logger.warning(message, option, tally.truncated_rows, tally.rows, seq_len)
-    if tally.dropped_rows:
-        logger.warning("%s: dropped %d of %d rows that have no token to learn.", option, tally.dropped_rows, tally.rows)
-    if tally.dropped_blocks:
-        logger.warning("%s: dropped %d packed block(s) that have no token to learn.", option, tally.dropped_blocks)
+        logger.warning(message, option, stats.truncated_rows, stats.rows, seq_len)
+    if stats.dropped_rows:
+        logger.warning("%s: dropped %d of %d rows that have no token to learn.", option, stats.dropped_rows, stats.rows)
+    if stats.dropped_blocks:
+        logger.warning("%s: dropped %d packed block(s) that have no token to learn.", option, stats.dropped_blocks)

@@ -7,11 +7,11 @@ import numpy as np
 
 from dstrainer.data.text.records import Tokens
 
-_NOTHING = Tokens(np.empty(0, dtype=np.int64), np.empty(0, dtype=bool))
+_EMPTY = Tokens(np.empty(0, dtype=np.int64), np.empty(0, dtype=bool))
 
 
 @dataclass
-class Tally:
+class RowStats:
     """What became of the rows. It is cached with the samples, so that every run gives the same warnings."""
 
     rows: int = 0
@@ -20,11 +20,11 @@ class Tally:
     dropped_blocks: int = 0
 
 
-def _joined(first: Tokens, second: Tokens) -> Tokens:
+def _concat(first: Tokens, second: Tokens) -> Tokens:
     return Tokens(np.concatenate([first.ids, second.ids]), np.concatenate([first.trained, second.trained]))
 
 
-def _cut(tokens: Tokens, start: int, stop: int | None = None) -> Tokens:
+def _slice(tokens: Tokens, start: int, stop: int | None = None) -> Tokens:
     return Tokens(tokens.ids[start:stop], tokens.trained[start:stop])
 
 
@@ -33,40 +33,47 @@ def _has_loss(sample: Tokens) -> bool:
     return bool(sample.trained[1:].any())
 
 
-def one_sample_a_row(stream: Iterable[Tokens], seq_len: int, tally: Tally) -> Iterator[Tokens]:
-    row = _NOTHING
+def unpacked_samples(stream: Iterable[Tokens], seq_len: int, stats: RowStats) -> Iterator[Tokens]:
+    """Yield one sample for each row, truncated to `seq_len`."""
+    row = _EMPTY
     for tokens in stream:
+        # A long document comes in parts. Those beyond `seq_len` need not be kept.
         if len(row.ids) <= seq_len:
-            row = _joined(row, tokens)
+            row = _concat(row, tokens)
         if not tokens.last:
             continue
-        tally.rows += 1
-        tally.truncated_rows += len(row.ids) > seq_len
-        sample, row = _cut(row, 0, seq_len), _NOTHING
+        stats.rows += 1
+        if len(row.ids) > seq_len:
+            stats.truncated_rows += 1
+        sample = _slice(row, 0, seq_len)
+        row = _EMPTY
         if _has_loss(sample):
             yield sample
         else:
-            tally.dropped_rows += 1
+            stats.dropped_rows += 1
 
 
-def packed_samples(stream: Iterable[Tokens], seq_len: int, tally: Tally) -> Iterator[Tokens]:
-    for block in _blocks(stream, seq_len, tally):
+def packed_samples(stream: Iterable[Tokens], seq_len: int, stats: RowStats) -> Iterator[Tokens]:
+    """Yield the rows joined end to end and cut into blocks of `seq_len`. The last block may be shorter."""
+    for block in _blocks(stream, seq_len, stats):
         if _has_loss(block):
             yield block
         else:
-            tally.dropped_blocks += 1
+            stats.dropped_blocks += 1
 
 
-def _blocks(stream: Iterable[Tokens], seq_len: int, tally: Tally) -> Iterator[Tokens]:
-    rest = _NOTHING
+def _blocks(stream: Iterable[Tokens], seq_len: int, stats: RowStats) -> Iterator[Tokens]:
+    rest = _EMPTY
     for tokens in stream:
-        tally.rows += tokens.last
+        if tokens.last:
+            stats.rows += 1
         if not tokens.trained.any():
-            tally.dropped_rows += tokens.last
+            if tokens.last:
+                stats.dropped_rows += 1
             continue
-        rest = _joined(rest, tokens)
+        rest = _concat(rest, tokens)
         while len(rest.ids) >= seq_len:
-            yield _cut(rest, 0, seq_len)
-            rest = _cut(rest, seq_len)
+            yield _slice(rest, 0, seq_len)
+            rest = _slice(rest, seq_len)
     if len(rest.ids):
         yield rest

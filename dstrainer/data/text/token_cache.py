@@ -22,7 +22,7 @@ import numpy as np
 import xxhash
 from filelock import AcquireReturnProxy, Timeout
 
-from dstrainer.data.text.packing import Tally
+from dstrainer.data.text.packing import RowStats
 from dstrainer.data.text.records import Tokens
 from dstrainer.errors import UserError
 from dstrainer.utils.atomic_files import atomic_write
@@ -36,19 +36,24 @@ FORMAT_VERSION = 1
 # An entry up to this size is checked whole when it is opened. Every sample is also checked when it is read.
 VERIFY_WHOLE_BYTES = 64 << 20
 
+# A longer wait for another process is logged.
+_QUIET_WAIT_SECONDS = 5
 _TOKEN = np.dtype("<i4")
 _PAIR = struct.Struct("<QQ")
 
-# Yields the samples, and counts in the tally what became of the rows.
-SampleSource = Callable[[Tally], Iterable[Tokens]]
+# Yields the samples, and counts what became of the rows.
+SampleSource = Callable[[RowStats], Iterable[Tokens]]
 
 
 @dataclass(frozen=True)
 class _Summary:
+    """Stored as JSON, so the names of the fields are part of the format."""
+
     samples: int
     tokens: int
     # Of the tokens and the index.
     digest: str
+    # The fields of `RowStats`.
     tally: dict[str, int]
 
 
@@ -61,16 +66,20 @@ class CacheEntry:
         if len(data) < _PAIR.size:
             raise ValueError("it has no footer")
         length, checksum = _PAIR.unpack(data[-_PAIR.size :].data)
-        body, text = data[: -_PAIR.size - length], data[-_PAIR.size - length : -_PAIR.size]
-        if length + _PAIR.size > len(data) or xxhash.xxh3_64_intdigest(text.data) != checksum:
+        summary_start = -_PAIR.size - length
+        body = data[:summary_start]
+        summary_json = data[summary_start : -_PAIR.size]
+        if length + _PAIR.size > len(data) or xxhash.xxh3_64_intdigest(summary_json.data) != checksum:
             raise ValueError("its summary is cut or altered")
-        summary = _Summary(**json.loads(text.tobytes()))
+        summary = _Summary(**json.loads(summary_json.tobytes()))
         token_bytes = summary.tokens * _TOKEN.itemsize
         if len(body) != token_bytes + summary.samples * _PAIR.size:
             raise ValueError("it has the wrong size")
         if len(body) <= VERIFY_WHOLE_BYTES and xxhash.xxh3_128_hexdigest(body.data) != summary.digest:
             raise ValueError("its tokens are altered")
-        self.digest, self.token_count, self.tally = summary.digest, summary.tokens, Tally(**summary.tally)
+        self.digest = summary.digest
+        self.token_count = summary.tokens
+        self.stats = RowStats(**summary.tally)
         self._tokens = body[:token_bytes].view(_TOKEN)
         self._index = body[token_bytes:].view("<u8").reshape(-1, 2)
 
@@ -82,9 +91,11 @@ class CacheEntry:
 
     @property
     def longest(self) -> int:
-        return int(np.diff(self._index[:, 0].astype(np.int64), prepend=0).max())
+        ends = self._index[:, 0].astype(np.int64)
+        return int(np.diff(ends, prepend=0).max())
 
     def sample(self, position: int) -> Tokens:
+        # Resolves a negative position, and raises IndexError as a list does.
         position = range(len(self))[position]
         start = int(self._index[position - 1, 0]) if position else 0
         end, checksum = self._index[position].tolist()
@@ -93,11 +104,13 @@ class CacheEntry:
             with suppress(OSError):
                 self.path.unlink()
             raise UserError(f"The token cache {self.path} is damaged. Run again to rebuild it.")
-        return Tokens(np.where(stored < 0, ~stored, stored).astype(np.int64), stored >= 0)
+        trained = stored >= 0
+        ids = np.where(trained, stored, ~stored)
+        return Tokens(ids.astype(np.int64), trained)
 
 
 def _reopen(path: Path, digest: str) -> CacheEntry:
-    entry = _open_if_sound(path)
+    entry = _try_open(path)
     if entry is None or entry.digest != digest:
         raise UserError(f"The token cache {path} was removed or changed during the run. Run again to rebuild it.")
     return entry
@@ -108,12 +121,14 @@ def cached_samples(cache_dir: Path | None, key: object, source: SampleSource) ->
     name = xxhash.xxh3_128_hexdigest(json.dumps([FORMAT_VERSION, key]).encode())
     path = cache_root(cache_dir) / "tokens" / f"{name}.tokens"
     # A hit takes no lock, so that a read-only cache works.
-    if (entry := _open_if_sound(path)) is not None:
+    entry = _try_open(path)
+    if entry is not None:
         return entry
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with _acquire(path.with_suffix(".lease")):
-            if (entry := _open_if_sound(path)) is not None:
+            entry = _try_open(path)
+            if entry is not None:
                 return entry
             if path.exists():
                 logger.warning("The token cache %s is damaged, and is being rebuilt.", path)
@@ -127,7 +142,7 @@ def cached_samples(cache_dir: Path | None, key: object, source: SampleSource) ->
         ) from None
 
 
-def _open_if_sound(path: Path) -> CacheEntry | None:
+def _try_open(path: Path) -> CacheEntry | None:
     try:
         return CacheEntry(path)
     except (OSError, ValueError):
@@ -137,18 +152,22 @@ def _open_if_sound(path: Path) -> CacheEntry | None:
 def _acquire(path: Path) -> AcquireReturnProxy:
     lock = lease(path)
     try:
-        return lock.acquire(timeout=5)
+        return lock.acquire(timeout=_QUIET_WAIT_SECONDS)
     except Timeout:
         logger.info("Waiting for another process to tokenise the same data (it holds %s).", path)
         return lock.acquire()
 
 
 def _write_entry(file: BinaryIO, index: BinaryIO, source: SampleSource) -> None:
-    tally, digest = Tally(), xxhash.xxh3_128()
-    samples = tokens = 0
-    for sample in source(tally):
+    """Write an entry to `file`. `index` is scratch space that holds the index until all tokens are written."""
+    stats = RowStats()
+    digest = xxhash.xxh3_128()
+    samples = 0
+    tokens = 0
+    for sample in source(stats):
         stored = np.where(sample.trained, sample.ids, ~sample.ids).astype(_TOKEN).tobytes()
-        samples, tokens = samples + 1, tokens + len(sample.ids)
+        samples += 1
+        tokens += len(sample.ids)
         file.write(stored)
         digest.update(stored)
         index.write(_PAIR.pack(tokens, xxhash.xxh3_64_intdigest(stored)))
@@ -156,5 +175,5 @@ def _write_entry(file: BinaryIO, index: BinaryIO, source: SampleSource) -> None:
     while block := index.read(1 << 20):
         file.write(block)
         digest.update(block)
-    summary = json.dumps(asdict(_Summary(samples, tokens, digest.hexdigest(), asdict(tally)))).encode()
+    summary = json.dumps(asdict(_Summary(samples, tokens, digest.hexdigest(), asdict(stats)))).encode()
     file.write(summary + _PAIR.pack(len(summary), xxhash.xxh3_64_intdigest(summary)))

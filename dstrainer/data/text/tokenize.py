@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -39,6 +40,7 @@ def tokenizer_digest(tokenizer: "PreTrainedTokenizerBase | None") -> str | None:
 def tokenize(
     records: Iterable[Record], tokenizer: "PreTrainedTokenizerBase | None", vocab_size: int
 ) -> Iterator[Tokens]:
+    """Yield the tokens of each record in order. Without a tokenizer, only records of ids can be read."""
     encoder = None if tokenizer is None else _Encoder(tokenizer)
     for batch in _batches(records):
         for record, tokens in zip(batch, _encode_batch(batch, encoder), strict=True):
@@ -50,26 +52,29 @@ def tokenize(
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for record in records:
         batch.append(record)
         size += record.size
         if size >= _BATCH_CHARS or len(batch) == _BATCH_ROWS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
 
 def _encode_batch(batch: list[Record], encoder: "_Encoder | None") -> list[Tokens]:
+    """Encode the records with one call for each kind of content, and keep their order."""
     by_kind = defaultdict(list)
     for record in batch:
         by_kind[type(record.content)].append(record)
-    encoded = {kind: iter(_encode_alike(records, encoder)) for kind, records in by_kind.items()}
+    encoded = {kind: iter(_encode_one_kind(records, encoder)) for kind, records in by_kind.items()}
     return [next(encoded[type(record.content)]) for record in batch]
 
 
-def _encode_alike(records: list[Record], encoder: "_Encoder | None") -> list[Tokens]:
+def _encode_one_kind(records: list[Record], encoder: "_Encoder | None") -> list[Tokens]:
     contents: list[Any] = [record.content for record in records]
     if isinstance(contents[0], Tokens):
         return contents
@@ -81,14 +86,17 @@ def _encode_alike(records: list[Record], encoder: "_Encoder | None") -> list[Tok
         if len(records) == 1:
             raise line_error(records[0].path, records[0].line, error) from None
     # One at a time, to learn which row is at fault.
-    return [tokens for record in records for tokens in _encode_alike([record], encoder)]
+    return [_encode_one_kind([record], encoder)[0] for record in records]
 
 
 def _tokens(ids: list[int], untrained: int = 0, *, last: bool = True) -> Tokens:
+    """Tokens with loss on all but the first `untrained`."""
     return Tokens(np.array(ids, dtype=np.int64), np.arange(len(ids)) >= untrained, last)
 
 
 class _Encoder:
+    """Encodes lists of passages, completions or chats."""
+
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
 
@@ -108,24 +116,28 @@ class _Encoder:
 
     def _continuations(self, texts: list[str], **options: bool) -> list[list[int]]:
         """Ids for texts that follow other tokens. On their own, SentencePiece would put a space before each."""
-        lead, *led = self._ids(["\n"] + ["\n" + text for text in texts], **options)
-        return [
-            ids[len(lead) :] if ids[: len(lead)] == lead else self._ids([text], **options)[0]
-            for text, ids in zip(texts, led, strict=True)
-        ]
+        newline, *encoded = self._ids(["\n"] + ["\n" + text for text in texts], **options)
+        result = []
+        for text, ids in zip(texts, encoded, strict=True):
+            if ids[: len(newline)] == newline:
+                result.append(ids[len(newline) :])
+            else:
+                # The line feed merged with the text's start.
+                result.append(self._ids([text], **options)[0])
+        return result
 
     @cached_property
-    def _opening(self) -> list[int]:
+    def _bos_ids(self) -> list[int]:
         """What the tokenizer puts before a text: a BOS token, or nothing."""
         encoded = self._tokenizer("a", return_special_tokens_mask=True)
         if 0 not in encoded["special_tokens_mask"]:
             raise RowError("the model's tokenizer has an empty vocabulary. Save the model's own tokenizer with it.")
         return encoded["input_ids"][: encoded["special_tokens_mask"].index(0)]
 
-    def _opened(self, ids: list[int]) -> list[int]:
-        return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        return ids if ids[: len(self._bos_ids)] == self._bos_ids else self._bos_ids + ids
 
-    def _closed(self, ids: list[int]) -> list[int]:
+    def _with_eos(self, ids: list[int]) -> list[int]:
         eos = self._tokenizer.eos_token_id
         if eos is None:
             raise RowError("the model's tokenizer has no EOS token. Set eos_token in its tokenizer_config.json.")
@@ -136,18 +148,22 @@ class _Encoder:
         others = iter(self._continuations([passage.text for passage in passages if not passage.first]))
         result = []
         for passage in passages:
-            ids = self._opened(next(firsts)) if passage.first else next(others)
+            ids = self._with_bos(next(firsts)) if passage.first else next(others)
             is_blank = passage.first and passage.last and not passage.text.strip()
-            ids = [] if is_blank else self._closed(ids) if passage.last else ids
+            if is_blank:
+                ids = []
+            elif passage.last:
+                ids = self._with_eos(ids)
             result.append(_tokens(ids, last=passage.last))
         return result
 
     def _completions(self, rows: list[Completion]) -> list[Tokens]:
         # The prompt is tokenised alone, as at inference, so that no token spans the boundary.
-        prompts = [self._opened(ids) for ids in self._ids([row.prompt for row in rows])]
+        prompts = self._ids([row.prompt for row in rows])
+        prompts = [self._with_bos(ids) for ids in prompts]
         completions = self._continuations([row.completion for row in rows])
         return [
-            _tokens(prompt + self._closed(completion), untrained=len(prompt))
+            _tokens(prompt + self._with_eos(completion), untrained=len(prompt))
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
 
@@ -175,5 +191,5 @@ class _Encoder:
         quotes = [chat.text[starts[place] : ends[place]] for place in places]
         for place, spelt in zip(places, self._continuations(quotes, split_special_tokens=True), strict=True):
             pieces[place] = spelt
-        flat = np.array([token for piece in pieces for token in piece], dtype=np.int64)
+        flat = np.array(list(chain.from_iterable(pieces)), dtype=np.int64)
         return Tokens(flat, trained.repeat([len(piece) for piece in pieces]))

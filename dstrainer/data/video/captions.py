@@ -14,8 +14,8 @@ logger = logging.getLogger(__name__)
 
 MAX_BYTES = 1 << 30
 # What Excel and Notepad write in western Europe and the Americas.
-_WESTERN = "cp1252"
-_WARNINGS_ON_THE_CONSOLE = 3
+_DEFAULT_LEGACY_ENCODING = "cp1252"
+_MAX_CONSOLE_WARNINGS = 3
 
 # Its own warning names no file.
 logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
@@ -23,15 +23,17 @@ logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 @dataclass
 class TextReader:
-    """`encoding` is that of the files that are not Unicode, if the user has stated it."""
+    """Reads whole text files, in Unicode or in one legacy encoding."""
 
+    # The encoding of the files that are not Unicode, if the user has stated it.
     encoding: str | None = None
     _warnings: int = 0
 
     def read(self, path: Path) -> str:
-        text, taken = self._decode(path)
-        if taken and not self.encoding:
-            self._warn(path, taken)
+        """The file's text, with every line end as a line feed."""
+        text, legacy = self._decode(path)
+        if legacy and not self.encoding:
+            self._warn(path, legacy)
         return io.StringIO(text, newline=None).read()
 
     def stated_encoding_of(self, path: Path) -> str | None:
@@ -46,25 +48,27 @@ class TextReader:
             content = path.read_bytes()
         except OSError as error:
             raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-        legacy = self.encoding or _WESTERN
+        legacy = self.encoding or _DEFAULT_LEGACY_ENCODING
         decoded = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), legacy])
-        text, taken = decoded.unicode_markup, decoded.original_encoding or ""
+        text = decoded.unicode_markup
+        detected = decoded.original_encoding or ""
         if text == "":
             return "", None
         if text and not decoded.contains_replacement_characters:
-            if taken.startswith("utf"):
+            if detected.startswith("utf"):
                 return text, None
-            if taken == decoded.find_codec(legacy):
+            if detected == decoded.find_codec(legacy):
                 return text, legacy
         raise UserError(
             f"{path} is neither Unicode nor {legacy}. State its encoding with --task.encoding, or save it as UTF-8."
         )
 
-    def _warn(self, path: Path, taken: str) -> None:
+    def _warn(self, path: Path, encoding: str) -> None:
         self._warnings += 1
         logger.warning(
             "%s is not Unicode, and is read as %s. If it is not Western text, state its encoding, as in "
             "--task.encoding gbk.",
-            *(path, taken),
-            extra={"file_only": self._warnings > _WARNINGS_ON_THE_CONSOLE},
+            path,
+            encoding,
+            extra={"file_only": self._warnings > _MAX_CONSOLE_WARNINGS},
         )

@@ -17,47 +17,71 @@ from dstrainer.errors import UnreadableSample
 # Frames, height and width.
 Shape = tuple[int, int, int]
 
-_RATIOS = (1, 4 / 3, 3 / 2, 16 / 9, 2, 3)
+# Of the aspect buckets, each of which is used both as landscape and as portrait.
+_ASPECT_RATIOS = (1, 4 / 3, 3 / 2, 16 / 9, 2, 3)
 
 
 @dataclass
 class ClipSampler:
-    """A model takes sides that are multiples of `side_multiple`, and one more frame than a multiple of the other."""
+    """Chooses the shape, the frames and the crop of each clip.
+
+    A model takes sides that are multiples of `side_multiple`, and one more frame than a multiple of `frame_multiple`.
+    """
 
     shape: Shape
     side_multiple: int
     frame_multiple: int
     options: Clips
 
-    def shape_for(self, known: ProbedFile, resolution: float = 1.0) -> Shape:
-        info, wanted = known.info, self.shape[0]
-        available = (
-            info.frames
-            if self.options.frames == "even" or info.frames == 1
-            else int((info.frames - 0.5) / self._step(info)) + 1
-        )
+    def shape_for(self, file: ProbedFile, resolution: float = 1.0) -> Shape:
+        """The shape of a video's bucket, with its sides scaled by `resolution`."""
+        info = file.info
+        wanted = self.shape[0]
+        available = self._available_frames(info)
         if available < wanted and not self.options.length_buckets:
-            raise UnreadableSample(f"{known.path} is too short: it gives {available} of the {wanted} frames.")
+            raise UnreadableSample(f"{file.path} is too short: it gives {available} of the {wanted} frames.")
         frames = (min(available, wanted) - 1) // self.frame_multiple * self.frame_multiple + 1
-        height, width = min(self._sides, key=lambda each: abs(math.log(each[0] * info.width / (each[1] * info.height))))
-        return frames, self._rounded(height * resolution), self._rounded(width * resolution)
+
+        def aspect_mismatch(sides: tuple[int, int]) -> float:
+            height, width = sides
+            return abs(math.log(height * info.width / (width * info.height)))
+
+        height, width = min(self._bucket_sides, key=aspect_mismatch)
+        return frames, self._round_side(height * resolution), self._round_side(width * resolution)
 
     def cut(self, row: Row, files: Mapping[str, ProbedFile], shape: Shape, variant: int) -> "Clip":
-        info, (frames, height, width) = files["video"].info, shape
-        draws = random.Random(f"{files['video'].digest} {variant}")
-        last = min(known.info.frames for known in files.values()) - 1
-        step = last / max(1, frames - 1) if self.options.frames == "even" else self._step(info)
-        start = draws.randint(0, max(0, int(last - step * (frames - 1)))) if self.options.random_start else 0
+        """A clip of that shape. What is random in it depends only on the video's content and on `variant`."""
+        video = files["video"]
+        frames, height, width = shape
+        # The order of the draws is fixed: the keys of cached latents depend on it.
+        rng = random.Random(f"{video.digest} {variant}")
+
+        last = min(file.info.frames for file in files.values()) - 1
+        step = last / max(1, frames - 1) if self.options.frames == "even" else self._step(video.info)
+        start = 0
+        if self.options.random_start:
+            latest_start = max(0, int(last - step * (frames - 1)))
+            start = rng.randint(0, latest_start)
         positions = [min(last, start + step * number) for number in range(frames)]
-        zoom = max(height / info.height, width / info.width)
-        scaled = max(height, round(info.height * zoom)), max(width, round(info.width * zoom))
-        top, left = (
-            draws.randint(0, room) if self.options.random_crop else room // 2
-            for room in (scaled[0] - height, scaled[1] - width)
-        )
-        return Clip(row, files, positions, scaled, (top, left, height, width), draws.getrandbits(62))
+
+        zoom = max(height / video.info.height, width / video.info.width)
+        scaled_height = max(height, round(video.info.height * zoom))
+        scaled_width = max(width, round(video.info.width * zoom))
+        top = self._crop_offset(scaled_height - height, rng)
+        left = self._crop_offset(scaled_width - width, rng)
+        seed = rng.getrandbits(62)
+        return Clip(row, files, positions, (scaled_height, scaled_width), (top, left, height, width), seed)
+
+    def _available_frames(self, info: VideoInfo) -> int:
+        if self.options.frames == "even" or info.frames == 1:
+            return info.frames
+        return int((info.frames - 0.5) / self._step(info)) + 1
+
+    def _crop_offset(self, spare_pixels: int, rng: random.Random) -> int:
+        return rng.randint(0, spare_pixels) if self.options.random_crop else spare_pixels // 2
 
     def _step(self, info: VideoInfo) -> float:
+        """The distance between two frames of a clip, in frames of the video."""
         if self.options.frames == "stride":
             return self.options.stride
         step = info.fps / self.options.fps
@@ -65,16 +89,22 @@ class ClipSampler:
         return round(step) if math.isclose(step, round(step), rel_tol=0.005) else step
 
     @cached_property
-    def _sides(self) -> list[tuple[int, int]]:
+    def _bucket_sides(self) -> list[tuple[int, int]]:
+        """The height and width of each bucket. All have about the area that was asked for."""
         _, height, width = self.shape
         if not self.options.aspect_buckets:
             return [(height, width)]
-        area, asked = height * width, max(height / width, width / height)
-        ratios = [ratio for ratio in _RATIOS if not math.isclose(ratio, asked, rel_tol=0.06)]
-        wide = [(self._rounded((area / ratio) ** 0.5), self._rounded((area * ratio) ** 0.5)) for ratio in ratios]
-        return [sides for each in [(height, width), *wide] for sides in (each, each[::-1])]
+        area = height * width
+        asked_ratio = max(height / width, width / height)
+        sides = [(height, width), (width, height)]
+        for ratio in _ASPECT_RATIOS:
+            if not math.isclose(ratio, asked_ratio, rel_tol=0.06):
+                short = self._round_side((area / ratio) ** 0.5)
+                long = self._round_side((area * ratio) ** 0.5)
+                sides += [(short, long), (long, short)]
+        return sides
 
-    def _rounded(self, side: float) -> int:
+    def _round_side(self, side: float) -> int:
         return max(1, round(side / self.side_multiple)) * self.side_multiple
 
 
@@ -84,7 +114,9 @@ class Clip:
 
     row: Row
     files: Mapping[str, ProbedFile]
+    # Of its frames in the video, as `read_frames` takes them.
     positions: list[float]
+    # The height and width to which the frames are scaled before the crop.
     scaled: tuple[int, int]
     # Top, left, height and width, within the scaled frame.
     box: tuple[int, int, int, int]
@@ -103,15 +135,16 @@ class Clip:
         )
 
     def _by_number(self, column: str) -> bool:
-        """At a variable rate, paired videos agree in their frames' numbers and not in their times."""
+        """Whether to pick frames by number. At a variable rate, paired videos agree in that and not in time."""
         return len(self.files) > 1 and not self.files[column].info.is_steady
 
     def pixels(self, column: str = "video") -> torch.Tensor:
-        """Bytes (3, T, H, W)."""
+        """The decoded clip, as uint8 of shape (3, T, H, W)."""
         if column not in self._decoded:
-            known, (top, left, height, width) = self.files[column], self.box
+            file = self.files[column]
+            top, left, height, width = self.box
             frames = read_frames(
-                Media(known.path), known.info, self.positions, self.scaled, by_number=self._by_number(column)
+                Media(file.path), file.info, self.positions, self.scaled, by_number=self._by_number(column)
             )
             cropped = torch.from_numpy(frames)[:, top : top + height, left : left + width]
             self._decoded[column] = cropped.permute(3, 0, 1, 2).contiguous()

@@ -5,17 +5,18 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from dstrainer.data.video.clip_sampler import Clip, ClipSampler, Shape
+from dstrainer.data.video.decode import VideoInfo
 from dstrainer.data.video.manifest import Row
 from dstrainer.data.video.probe_cache import ProbedFile, probe_files
 from dstrainer.errors import UnreadableSample, UserError
 
 # Programs that derive one video from another, such as optical flow, drop a frame or two.
-_FRAMES_APART = 2
+_MAX_FRAME_COUNT_DIFFERENCE = 2
 
 
 @dataclass
@@ -31,88 +32,123 @@ class Part:
 
 
 def mixture_of(parts: Sequence[Part], lengths: Sequence[int]) -> list[tuple[int, float]]:
+    """Each data set's length and weight, as `BucketedOrder` takes them; empty if none has a weight."""
     if all(part.weight is None for part in parts):
         return []
     return [(length, part.weight or 1.0) for part, length in zip(parts, lengths, strict=True)]
 
 
 def digest_of(descriptions: Iterator[object]) -> str:
+    """A digest of the objects' printed forms, for a data set's fingerprint."""
     digest = xxhash.xxh3_64()
     for description in descriptions:
         digest.update(os.fsencode(ascii(description)))
     return digest.hexdigest()
 
 
+class _Entry(NamedTuple):
+    row: Row
+    files: dict[str, ProbedFile]
+    shape: Shape
+
+
 class ClipSet:
-    """`prepare` makes the task's sample from a cut. Each clip stands once for each of the `resolutions`."""
+    """The usable clips of several data sets, each once for each of the `resolutions`.
+
+    `prepare` makes the task's sample from a clip.
+    """
 
     def __init__(
         self,
         parts: Sequence[Part],
-        cutter: ClipSampler,
+        sampler: ClipSampler,
         prepare: Callable[[Clip], Any],
         resolutions: Sequence[float] = (1.0,),
     ) -> None:
-        self._cutter, self._prepare = cutter, prepare
+        self._sampler = sampler
+        self._prepare = prepare
+        # The reason for each row that cannot be used.
         self.left_out: list[str] = []
-        by_part = [list(self._entries_of(part, resolutions)) for part in parts]
+        by_part = [self._entries_of(part, resolutions) for part in parts]
+        self._entries: list[_Entry] = []
         for part, entries in zip(parts, by_part, strict=True):
             if not entries:
                 raise UserError(f"No clip of {part.path} can be used. The last: {self.left_out[-1]}")
-        self._entries = [entry for entries in by_part for entry in entries]
-        labels = {shape: label for label, shape in enumerate(sorted({shape for _, _, shape in self._entries}))}
-        self.buckets = [labels[shape] for _, _, shape in self._entries]
-        self.mixture = mixture_of(parts, list(map(len, by_part)))
+            self._entries += entries
+        shapes = sorted({entry.shape for entry in self._entries})
+        bucket_of = {shape: bucket for bucket, shape in enumerate(shapes)}
+        self.buckets = [bucket_of[entry.shape] for entry in self._entries]
+        self.mixture = mixture_of(parts, [len(entries) for entries in by_part])
 
     @property
     def fingerprint(self) -> str:
-        """Of what the order depends on. A caption or a clip can be mended in the middle of a run."""
+        """A digest of only what the order depends on, so a caption or a clip can be fixed in the middle of a run."""
         return digest_of(
-            (row.name, list(files), label) for (row, files, _), label in zip(self._entries, self.buckets, strict=True)
+            (entry.row.name, list(entry.files), bucket)
+            for entry, bucket in zip(self._entries, self.buckets, strict=True)
         )
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def __getitem__(self, index: int) -> Any:
-        return self.variant(index, random.randrange(self._cutter.options.variants or 2**62))
+        # With `variants` at 0, every draw is a new one.
+        variant_count = self._sampler.options.variants or 2**62
+        return self.variant(index, random.randrange(variant_count))
 
     def variant(self, index: int, number: int) -> Any:
+        """The task's sample for one fixed draw of what is random."""
         return self._prepare(self.cut(index, number))
 
     def cut(self, index: int, variant: int = 0) -> Clip:
-        return self._cutter.cut(*self._entries[index], variant)
+        entry = self._entries[index]
+        return self._sampler.cut(entry.row, entry.files, entry.shape, variant)
 
-    def _entries_of(
-        self, part: Part, resolutions: Sequence[float]
-    ) -> Iterator[tuple[Row, dict[str, ProbedFile], Shape]]:
-        paths = (row.files[column] for row in part.rows for column in part.columns if column in row.files)
-        catalog, shapes = probe_files(part.path, paths), {}
+    def _entries_of(self, part: Part, resolutions: Sequence[float]) -> list[_Entry]:
+        """The entries of one data set. Its unusable rows are noted in `left_out`."""
+        probed = probe_files(part.path, _video_paths(part))
+        # Most videos of a data set are alike, so their shapes are worked out once.
+        shapes: dict[VideoInfo, list[Shape]] = {}
+        entries = []
         for row in part.rows:
             try:
-                files = {column: _known(part, row, column, catalog) for column in part.columns}
-                video = _paired(files)
+                files = {column: _probed_file(part, row, column, probed) for column in part.columns}
+                _check_frame_counts(files)
+                video = files["video"]
                 if video.info not in shapes:
-                    shapes[video.info] = dict.fromkeys(self._cutter.shape_for(video, each) for each in resolutions)
-                yield from ((row, files, shape) for shape in shapes[video.info])
+                    shapes[video.info] = self._distinct_shapes(video, resolutions)
             except UnreadableSample as error:
                 self.left_out.append(str(error))
+                continue
+            entries += [_Entry(row, files, shape) for shape in shapes[video.info]]
+        return entries
+
+    def _distinct_shapes(self, video: ProbedFile, resolutions: Sequence[float]) -> list[Shape]:
+        shapes = [self._sampler.shape_for(video, resolution) for resolution in resolutions]
+        return list(dict.fromkeys(shapes))
 
 
-def _known(part: Part, row: Row, column: str, catalog: Mapping[str, ProbedFile | UnreadableSample]) -> ProbedFile:
+def _video_paths(part: Part) -> Iterator[str]:
+    for row in part.rows:
+        for column in part.columns:
+            if column in row.files:
+                yield row.files[column]
+
+
+def _probed_file(part: Part, row: Row, column: str, probed: Mapping[str, ProbedFile | UnreadableSample]) -> ProbedFile:
     if column not in row.files:
         raise UnreadableSample(f"{row.name} in {part.path} has no file in the column {column}.")
-    if isinstance(known := catalog[row.files[column]], UnreadableSample):
-        raise known
-    return known
+    result = probed[row.files[column]]
+    if isinstance(result, UnreadableSample):
+        raise result
+    return result
 
 
-def _paired(files: Mapping[str, ProbedFile]) -> ProbedFile:
-    """The clip, if the videos that go with it have its frames."""
+def _check_frame_counts(files: Mapping[str, ProbedFile]) -> None:
+    """Check that the videos paired with a clip are about as long as it is."""
     video = files["video"]
     for other in files.values():
-        if abs(other.info.frames - video.info.frames) > _FRAMES_APART:
+        if abs(other.info.frames - video.info.frames) > _MAX_FRAME_COUNT_DIFFERENCE:
             raise UnreadableSample(
                 f"{other.path} has {other.info.frames} frames, and {video.path}, its pair, {video.info.frames}."
             )
-    return video

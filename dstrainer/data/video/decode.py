@@ -16,10 +16,13 @@ from PIL import Image, ImageOps
 from dstrainer.data.video.manifest import IMAGE_SUFFIXES
 from dstrainer.errors import UnreadableSample
 
-# In frames. Containers round their timestamps.
-_ROUNDING = 0.25
-# In frames. A header may overstate the length by so much, and then the last frame stays.
-_SLACK = 2
+# Containers round their timestamps.
+_ROUNDING_FRAMES = 0.25
+# A header may overstate the length by so much, and then the last frame stays.
+_END_SLACK_FRAMES = 2
+_EXIF_ORIENTATION = 0x0112
+# The orientations that swap height and width.
+_SIDEWAYS = (5, 6, 7, 8)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,103 +39,143 @@ class Media:
 
 @dataclass(frozen=True, slots=True)
 class VideoInfo:
-    """The sides are as shown. `fps` is the average."""
+    """A video's length, its average frame rate, and its sides as a player shows them."""
 
     frames: int
     fps: float
     height: int
     width: int
+    # Whether the frame rate is constant.
     is_steady: bool = True
 
 
 def probe(media: Media) -> VideoInfo:
+    """Measure a video or an image, from its header where that is possible."""
     if media.is_image:
-        with _reading(media), Image.open(media.name) as image:
-            is_turned = image.getexif().get(0x0112, 1) in (5, 6, 7, 8)
-            return VideoInfo(1, 1.0, *(image.size if is_turned else image.size[::-1]))
-    with _video(media) as (container, stream):
+        return _probe_image(media)
+    with _open_video(media) as (container, stream):
         first = next(container.decode(stream), None)
         if first is None or first.time is None:
             raise ValueError("it has no frames with timestamps")
         sides = first.height, round(first.width * (stream.sample_aspect_ratio or 1))
-        frames, fps = stream.frames, float(stream.average_rate or 0)
+        height, width = _rotated(sides, _quarter_turns(first))
+        frames = stream.frames
+        fps = float(stream.average_rate or 0)
         if frames and fps and stream.duration:
             # A cut that did not re-encode keeps frames that are never shown.
             frames = min(frames, max(1, round(stream.duration * stream.time_base * fps)))
-            stamps = [entry.timestamp for entry in stream.index_entries]
+            timestamps = [entry.timestamp for entry in stream.index_entries]
         else:
-            stamps, fps = _count_frames(media)
-            frames = len(stamps)
-        drift = np.abs(np.subtract(stamps, np.linspace(stamps[0], stamps[-1], len(stamps)))).max() if stamps else 0
-        is_steady = bool(drift * float(stream.time_base) * fps < _ROUNDING)
-        return VideoInfo(frames, fps, *(sides[::-1] if _quarter_turns(first) % 2 else sides), is_steady)
+            timestamps, fps = _scan_timestamps(media)
+            frames = len(timestamps)
+        drift_frames = _largest_drift(timestamps) * float(stream.time_base) * fps
+        return VideoInfo(frames, fps, height, width, is_steady=drift_frames < _ROUNDING_FRAMES)
 
 
-def _count_frames(media: Media) -> tuple[list[int], float]:
-    with _video(media) as (container, stream):
-        stamps = sorted(packet.pts for packet in container.demux(stream) if packet.pts is not None)
-        seconds = float((max(stamps) - min(stamps)) * stream.time_base)
-        return stamps, (len(stamps) - 1) / seconds if seconds else 1.0
+def _probe_image(media: Media) -> VideoInfo:
+    with _errors_as_unreadable(media), Image.open(media.name) as image:
+        is_sideways = image.getexif().get(_EXIF_ORIENTATION, 1) in _SIDEWAYS
+        width, height = image.size
+    if is_sideways:
+        return VideoInfo(frames=1, fps=1.0, height=width, width=height)
+    return VideoInfo(frames=1, fps=1.0, height=height, width=width)
+
+
+def _scan_timestamps(media: Media) -> tuple[list[int], float]:
+    """The timestamps of all frames, and the average frame rate, for a video whose header lacks them."""
+    with _open_video(media) as (container, stream):
+        timestamps = sorted(packet.pts for packet in container.demux(stream) if packet.pts is not None)
+        seconds = float((max(timestamps) - min(timestamps)) * stream.time_base)
+        fps = (len(timestamps) - 1) / seconds if seconds else 1.0
+        return timestamps, fps
+
+
+def _largest_drift(timestamps: list[int]) -> float:
+    """How far the timestamps stray from even spacing."""
+    if not timestamps:
+        return 0.0
+    even = np.linspace(timestamps[0], timestamps[-1], len(timestamps))
+    return float(np.abs(np.subtract(timestamps, even)).max())
 
 
 def read_frames(
     media: Media, info: VideoInfo, positions: Sequence[float], size: tuple[int, int], *, by_number: bool = False
 ) -> np.ndarray:
-    """RGB bytes (T, *size, 3) for positions that are times, in frames of the average length, or else frame numbers."""
+    """Decode frames as uint8 RGB of shape (T, *size, 3).
+
+    A position is a time, measured in frames of the average length. With `by_number` it is a frame's number.
+    """
     if media.is_image:
         return np.stack([_read_image(media, size)] * len(positions))
     pictures: dict[float, np.ndarray] = {}
-    with _video(media) as (container, stream):
+    with _open_video(media) as (container, stream):
         # AVI stores no times of showing, and FFmpeg's guesses are out of order where there are B-frames.
-        player = _Player(container, stream, info.fps, counting=by_number or container.format.name == "avi")
+        by_number = by_number or container.format.name == "avi"
+        player = _Player(container, stream, info.fps, by_number=by_number)
         for position in sorted(set(positions)):
             frame = player.frame_at(position)
-            height, width = size[::-1] if player.turns % 2 else size
+            height, width = _rotated(size, player.turns)
             picture = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="BICUBIC", threads=1)
             pictures[position] = np.rot90(picture, player.turns)
     return np.stack([pictures[position] for position in positions])
 
 
 class _Player:
-    """Goes forwards only, and jumps where a key frame lies between the current frame and the wanted one."""
+    """Decodes forwards only, and seeks where a key frame lies between the current frame and the wanted one."""
 
-    def __init__(self, container: Any, stream: Any, fps: float, *, counting: bool) -> None:
-        self._container, self._stream, self._fps = container, stream, fps
-        self._numbers = itertools.count() if counting else None
+    def __init__(self, container: Any, stream: Any, fps: float, *, by_number: bool) -> None:
+        self._container = container
+        self._stream = stream
+        self._fps = fps
+        self._numbers = itertools.count() if by_number else None
         self._frames = container.decode(stream)
-        self._shown = self._next = self._take()
+        self._shown = self._take()
         if self._shown is None:
             raise ValueError("it has no frames")
-        self._origin, self.turns = self._shown.time, _quarter_turns(self._shown)
+        # The decoded frame that waits to be shown, or None at the end.
+        self._next = self._shown
+        self._origin = self._shown.time
+        self.turns = _quarter_turns(self._shown)
 
     def frame_at(self, position: float) -> Any:
-        time = self._origin + (position + _ROUNDING) / self._fps
+        """The frame on screen at `position`, which must not lie before the last one asked for."""
+        time = self._origin + (position + _ROUNDING_FRAMES) / self._fps
         if self._numbers is None:
             self._jump_towards(time)
         while self._next is not None and self._next.time <= time:
-            self._shown, self._next = self._next, self._take()
+            self._shown = self._next
+            self._next = self._take()
             if self._next is not None and self._next.time < self._shown.time:
                 raise ValueError("its timestamps are out of order")
         end = self._shown.time + float((self._shown.duration or 0) * self._stream.time_base)
-        if self._next is None and time > end + _SLACK / self._fps:
+        if self._next is None and time > end + _END_SLACK_FRAMES / self._fps:
             raise ValueError(f"it is cut short, and ends after {end - self._origin:.2f} s")
         return self._shown
 
     def _take(self) -> Any:
+        """Decode the next frame, or return None at the end."""
         frame = next(self._frames, None)
-        if frame is not None and self._numbers is not None:
-            frame.pts, frame.duration = round(next(self._numbers) / self._fps / self._stream.time_base), 0
-        if frame is not None and (frame.is_corrupt or frame.time is None):
+        if frame is None:
+            return None
+        if self._numbers is not None:
+            # Give it the time that its number has at a constant rate.
+            frame.pts = round(next(self._numbers) / self._fps / self._stream.time_base)
+            frame.duration = 0
+        if frame.is_corrupt or frame.time is None:
             raise ValueError("a frame is damaged")
         return frame
 
     def _jump_towards(self, time: float) -> None:
-        entries, stamp = self._stream.index_entries, math.floor(time / self._stream.time_base)
-        key = entries.search_timestamp(stamp, backward=True, any_frame=False) if self._next is not None else -1
+        """Seek to the last key frame before `time`, if that lies ahead."""
+        if self._next is None:
+            return
+        entries = self._stream.index_entries
+        timestamp = math.floor(time / self._stream.time_base)
+        key = entries.search_timestamp(timestamp, backward=True, any_frame=False)
         if key < 0 or entries[key].timestamp <= self._next.pts:
             return
         # The index holds decoding times, so a jump can land on a frame that is shown too late.
-        for target in (stamp, entries[key].timestamp - 1, entries[0].timestamp):
+        for target in (timestamp, entries[key].timestamp - 1, entries[0].timestamp):
             self._container.seek(target, stream=self._stream)
             self._frames = self._container.decode(self._stream)
             self._next = self._take()
@@ -145,8 +188,12 @@ def _quarter_turns(frame: Any) -> int:
     return int(round(frame.rotation / 90) % 4)
 
 
+def _rotated(sides: tuple[int, int], quarter_turns: int) -> tuple[int, int]:
+    return sides[::-1] if quarter_turns % 2 else sides
+
+
 def _read_image(media: Media, size: tuple[int, int]) -> np.ndarray:
-    with _reading(media), Image.open(media.name) as stored:
+    with _errors_as_unreadable(media), Image.open(media.name) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode == "F":
             raise ValueError("its values are floats, which have no agreed scale; save it in 8 or 16 bits")
@@ -158,15 +205,21 @@ def _read_image(media: Media, size: tuple[int, int]) -> np.ndarray:
 
 
 def read_sound(media: Media, start: float, seconds: float, rate: int) -> np.ndarray:
-    """Mono. Up to a fifth of a second that is lacking at the end is silence."""
-    first, count = round(start * rate), round(seconds * rate)
-    parts, resampler, length = [np.zeros(0, np.float32)], av.AudioResampler("flt", "mono", rate), 0
-    with _opened(media) as container:
+    """Decode a stretch of sound as mono. Up to a fifth of a second that is lacking at the end becomes silence."""
+    first = round(start * rate)
+    count = round(seconds * rate)
+    resampler = av.AudioResampler("flt", "mono", rate)
+    parts = [np.zeros(0, np.float32)]
+    length = 0
+    with _open_container(media) as container:
         if not container.streams.audio:
             raise ValueError("it has no sound")
         for frame in container.decode(audio=0):
-            parts += (resampled := [each.to_ndarray()[0] for each in resampler.resample(frame)])
-            if (length := length + sum(map(len, resampled))) >= first + count:
+            for resampled in resampler.resample(frame):
+                samples = resampled.to_ndarray()[0]
+                parts.append(samples)
+                length += len(samples)
+            if length >= first + count:
                 break
         sound = np.concatenate(parts)[first : first + count]
         if len(sound) < count - rate // 5:
@@ -175,25 +228,27 @@ def read_sound(media: Media, start: float, seconds: float, rate: int) -> np.ndar
 
 
 @contextmanager
-def _reading(media: Media) -> Iterator[None]:
+def _errors_as_unreadable(media: Media) -> Iterator[None]:
     try:
         yield
     except (av.FFmpegError, OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UnreadableSample(f"{media.name} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+        reason = getattr(error, "strerror", None) or error
+        raise UnreadableSample(f"{media.name} cannot be read: {reason}.") from None
 
 
 @contextmanager
-def _opened(media: Media) -> Iterator[Any]:
+def _open_container(media: Media) -> Iterator[Any]:
     source = f"file:{media.name}" if media.content is None else io.BytesIO(media.content)
     # A playlist that is named like a video must not fetch anything.
-    with _reading(media), av.open(source, options={"protocol_whitelist": "file"}) as container:
+    with _errors_as_unreadable(media), av.open(source, options={"protocol_whitelist": "file"}) as container:
         yield container
 
 
 @contextmanager
-def _video(media: Media) -> Iterator[tuple[Any, Any]]:
-    with _opened(media) as container:
-        if (stream := container.streams.best("video")) is None or stream.codec_context is None:
+def _open_video(media: Media) -> Iterator[tuple[Any, Any]]:
+    with _open_container(media) as container:
+        stream = container.streams.best("video")
+        if stream is None or stream.codec_context is None:
             raise ValueError("it has no video that FFmpeg can decode")
         # The workers are the parallelism.
         stream.codec_context.thread_count = 1

@@ -1,4 +1,4 @@
-"""Videos to look at. Pixels are (3, T, H, W): bytes, or floats in [-1, 1]."""
+"""Write pixels as MP4 or GIF. Pixels are (3, T, H, W): uint8, or floats in [-1, 1]."""
 
 import io
 from fractions import Fraction
@@ -29,9 +29,11 @@ def as_mp4(pixels: torch.Tensor, fps: float) -> bytes:
     frames = _frames(pixels)
     # yuv420p, which every player takes, needs even sides.
     frames = np.pad(frames, [(0, 0), (0, frames.shape[1] % 2), (0, frames.shape[2] % 2), (0, 0)], "edge")
-    with av.open(file := io.BytesIO(), "w", "mp4") as container:
+    file = io.BytesIO()
+    with av.open(file, "w", "mp4") as container:
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "14"})
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "yuv420p"
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = "yuv420p"
         stream.codec_context.thread_count = 1
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
@@ -40,8 +42,9 @@ def as_mp4(pixels: torch.Tensor, fps: float) -> bytes:
 
 
 def as_gif(pixels: torch.Tensor, fps: float) -> bytes:
-    first, *others = images = [Image.fromarray(frame) for frame in _frames(pixels)]
+    images = [Image.fromarray(frame) for frame in _frames(pixels)]
     for image in images:
         image.thumbnail((_GIF_SIDE, _GIF_SIDE))
-    first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=others, duration=1000 / fps, loop=0)
+    file = io.BytesIO()
+    images[0].save(file, "GIF", save_all=True, append_images=images[1:], duration=1000 / fps, loop=0)
     return file.getvalue()

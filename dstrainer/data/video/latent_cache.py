@@ -28,7 +28,7 @@ class LatentCache:
     folder: Path
 
     def get(self, name: str) -> torch.Tensor | None:
-        """A damaged entry is as good as none."""
+        """The stored tensor, or None if the entry is missing or damaged."""
         try:
             stored = load(self._path(name).read_bytes())
             if torch.equal(stored["checksum"], _checksum(name, stored["value"])):

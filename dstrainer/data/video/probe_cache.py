@@ -1,4 +1,4 @@
-"""What each file of a data set holds. It is remembered, so a later start opens only the files that have changed."""
+"""Probe the files of a data set. The results are cached, so a later start opens only the files that have changed."""
 
 import json
 import logging
@@ -18,9 +18,11 @@ from dstrainer.utils.disk_cache import cache_get, cache_lock, cache_path, cache_
 
 logger = logging.getLogger(__name__)
 
-# Raise this whenever the same file would give other info.
+# Raise this whenever the same file would give another result.
 _VERSION = 1
-_PLACES, _BYTES_A_PLACE = 16, 1 << 16
+# A compressed video is hashed by about this many blocks.
+_SAMPLED_BLOCKS = 16
+_BLOCK_BYTES = 1 << 16
 _THREADS = 8
 
 
@@ -32,14 +34,18 @@ class ProbedFile:
 
 
 def content_digest(path: str) -> str:
-    """Of evenly spread parts of a compressed video, where any change moves all that follows; of other files, whole."""
+    """A digest of a file's size and content.
+
+    Of a compressed video only evenly spread blocks are hashed, since any change moves all that follows it.
+    """
     is_sampled = Path(path).suffix.lower() in VIDEO_SUFFIXES - {".avi"}
     try:
         with Path(path).open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             digest = xxhash.xxh3_64(str(size).encode())
-            for position in range(0, size, max(_BYTES_A_PLACE, size // _PLACES * is_sampled)):
-                digest.update(os.pread(file.fileno(), _BYTES_A_PLACE, position))
+            stride = max(_BLOCK_BYTES, size // _SAMPLED_BLOCKS) if is_sampled else _BLOCK_BYTES
+            for position in range(0, size, stride):
+                digest.update(os.pread(file.fileno(), _BLOCK_BYTES, position))
     except OSError as error:
         raise UnreadableSample(f"{path} cannot be read: {error.strerror}.") from None
     return digest.hexdigest()
@@ -50,27 +56,37 @@ def probe_file(path: str) -> ProbedFile:
 
 
 def probe_files(data_set: Path, paths: Iterable[str]) -> dict[str, ProbedFile | UnreadableSample]:
-    stored = cache_path("clips", _VERSION, str(data_set))
-    with cache_lock(stored):
-        stamps, memory = {path: _stamp(path) for path in paths}, json.loads(cache_get(stored) or b"{}")
-        new = [path for path, stamp in stamps.items() if path not in memory or memory[path][0] != stamp]
-        if len(new) > 1000:
-            logger.info("Looking into %d new or changed files of %s.", len(new), data_set)
-        with ThreadPoolExecutor(_THREADS) as pool:
-            outcomes = tqdm(pool.map(_examine_or_fail, new), "Reading headers", len(new), leave=False, disable=None)
-            found = dict(zip(new, outcomes, strict=True))
-        # A failure is not remembered, since it may pass.
-        fresh = {
-            p: [stamps[p], each.digest, *astuple(each.info)]
-            for p, each in found.items()
-            if isinstance(each, ProbedFile)
-        }
-        if fresh:
-            cache_put(stored, json.dumps(memory | fresh).encode())
-    return {path: found.get(path) or ProbedFile(path, VideoInfo(*memory[path][2:]), memory[path][1]) for path in stamps}
+    """Probe the files that are new or changed, and take the others from the data set's cache entry."""
+    entry = cache_path("clips", _VERSION, str(data_set))
+    with cache_lock(entry):
+        stamps = {path: _stamp(path) for path in paths}
+        # From each path to a list: its stamp, its digest, and the fields of its `VideoInfo`.
+        cached = json.loads(cache_get(entry) or b"{}")
+        changed = [path for path, stamp in stamps.items() if path not in cached or cached[path][0] != stamp]
+        if len(changed) > 1000:
+            logger.info("Looking into %d new or changed files of %s.", len(changed), data_set)
+        results = _probe_in_threads(changed)
+        updates = {}
+        for path, result in results.items():
+            # A failure is not cached, since it may be temporary.
+            if isinstance(result, ProbedFile):
+                updates[path] = [stamps[path], result.digest, *astuple(result.info)]
+        if updates:
+            cache_put(entry, json.dumps(cached | updates).encode())
+    for path in stamps:
+        if path not in results:
+            _, digest, *info = cached[path]
+            results[path] = ProbedFile(path, VideoInfo(*info), digest)
+    return results
 
 
-def _examine_or_fail(path: str) -> ProbedFile | UnreadableSample:
+def _probe_in_threads(paths: list[str]) -> dict[str, ProbedFile | UnreadableSample]:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        results = tqdm(pool.map(_probe_or_error, paths), "Reading headers", len(paths), leave=False, disable=None)
+        return dict(zip(paths, results, strict=True))
+
+
+def _probe_or_error(path: str) -> ProbedFile | UnreadableSample:
     try:
         return probe_file(path)
     except UnreadableSample as error:
@@ -78,6 +94,7 @@ def _examine_or_fail(path: str) -> ProbedFile | UnreadableSample:
 
 
 def _stamp(path: str) -> str:
+    """A string that changes whenever the file does."""
     try:
         status = os.stat(path)  # noqa: PTH116 (twice as fast)
     except OSError:
