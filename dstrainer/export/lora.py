@@ -22,7 +22,7 @@ from dstrainer.errors import UserError
 from dstrainer.export.select_networks import Network
 from dstrainer.utils.text import abridged
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # With one of these set, the model is not the base plus a scaled product of two matrices in each adapted layer.
 _VARIANTS = (
@@ -39,12 +39,13 @@ _VARIANTS = (
     "target_parameters",
     "trainable_token_indices",
 )
-_RAW = "Pass --lora raw to export the tensors under the names that they have."
-_KEEP_APART = "Export it with --lora adapter, and merge it with peft."
+_ADAPTER_PART = re.compile(r"\.lora_|\.token_adapter\.")
+_USE_RAW = "Pass --lora raw to export the tensors under the names that they have."
+_USE_ADAPTER = "Export it with --lora adapter, and merge it with peft."
 
 
 @dataclass(frozen=True)
-class Update:
+class LoraDelta:
     """What LoRA adds to a weight: `scale` times the product of the tensors with the keys `b` and `a`."""
 
     a: str
@@ -54,11 +55,14 @@ class Update:
 
     def factors(self, source: Source, ema: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """Two matrices whose product has the weight's rows."""
-        a, b = (
-            source.read(key, 0, source.tensors[key].numel, ema=ema).float().view(source.tensors[key].shape[0], -1)
-            for key in (self.a, self.b)
-        )
+        a = _read_matrix(source, self.a, ema)
+        b = _read_matrix(source, self.b, ema)
         return (a.T, b.T) if self.transposed else (b, a)
+
+
+def _read_matrix(source: Source, key: str, ema: bool) -> torch.Tensor:
+    info = source.tensors[key]
+    return source.read(key, 0, info.numel, ema=ema).float().view(info.shape[0], -1)
 
 
 @dataclass(frozen=True)
@@ -85,17 +89,20 @@ def adapter_config(network: Network, alpha: float | None) -> dict[str, Any]:
     if ADAPTER_CONFIG in network.assets:
         config = parse_object(network.assets[ADAPTER_CONFIG], f"The {ADAPTER_CONFIG} for {network.source.path}")
         if config.get("peft_type", "LORA") != "LORA":
-            raise UserError(f"{network.source.path} holds an adapter of type {config['peft_type']}, not LoRA. {_RAW}")
+            raise UserError(
+                f"{network.source.path} holds an adapter of type {config['peft_type']}, not LoRA. {_USE_RAW}"
+            )
         if alpha not in (None, config.get("lora_alpha")):
             raise UserError(f"--lora_alpha {alpha} contradicts {ADAPTER_CONFIG}. Leave the option out.")
-    adapters = sorted({match[3] for name in network.keys if (match := LORA_TENSOR.fullmatch(name))})
-    if len(adapters) != 1 or not _layers(network):
-        found = f"several adapters ({abridged(adapters)})" if len(adapters) > 1 else "no LoRA layers under peft's names"
-        raise UserError(f"{network.source.path} holds {found}. {_RAW}")
+    adapters = sorted({match[3] for match in _matches(network, LORA_TENSOR)})
+    if len(adapters) > 1:
+        raise UserError(f"{network.source.path} holds several adapters ({abridged(adapters)}). {_USE_RAW}")
+    if not _layers(network):
+        raise UserError(f"{network.source.path} holds no LoRA layers under peft's names. {_USE_RAW}")
     if config is None and alpha is None:
         raise UserError(
             f"{network.source.path} holds LoRA tensors, but no {ADAPTER_CONFIG} gives their scale. "
-            f"Pass --config_from with the adapter's folder, or --lora_alpha. {_RAW}"
+            f"Pass --config_from with the adapter's folder, or --lora_alpha. {_USE_RAW}"
         )
     return config or _inferred_config(network, alpha)
 
@@ -103,49 +110,63 @@ def adapter_config(network: Network, alpha: float | None) -> dict[str, Any]:
 def adapter_keys(network: Network, config: dict[str, Any]) -> dict[str, str]:
     """The adapter's tensors, and whatever else training may have changed."""
     # Plain weights do not say what was trained, so there the config decides. An adapter's own file is kept whole.
-    unknown = all(network.info(name).role == "frozen" for name in network.keys)
+    roles_unknown = all(network.info(name).role == "frozen" for name in network.keys)
     is_adapter_file = any(path.stem == ADAPTER_STEM for path in network.source.files())
-    whole = is_adapter_file or (unknown and any(layer.base not in network.keys for layer in _layers(network)))
-    biases = unknown and config.get("bias", "none") != "none"
-    kept = [
-        name
-        for name in network.keys
-        if whole
-        or LORA_TENSOR.fullmatch(name)
-        or COPIED_TENSOR.fullmatch(name)
-        or (
-            ".original_module." not in name
-            and (network.info(name).role != "frozen" or (biases and name.endswith(".bias")))
-        )
-    ]
+    lacks_base = any(layer.base not in network.keys for layer in _layers(network))
+    keep_biases = roles_unknown and config.get("bias", "none") != "none"
+
+    def belongs_to_adapter(name: str) -> bool:
+        if LORA_TENSOR.fullmatch(name) or COPIED_TENSOR.fullmatch(name):
+            return True
+        if ".original_module." in name:
+            return False
+        return network.info(name).role != "frozen" or (keep_biases and name.endswith(".bias"))
+
+    if is_adapter_file or (roles_unknown and lacks_base):
+        kept = list(network.keys)
+    else:
+        kept = [name for name in network.keys if belongs_to_adapter(name)]
     if len(kept) < len(network.keys):
         left_out = len(network.keys) - len(kept)
-        log.info(
+        logger.info(
             "Writing the LoRA adapter without the %d frozen tensors of its base. --lora merged has both.", left_out
         )
     return {saved_name(name): network.keys[name] for name in kept}
 
 
-def merged_keys(network: Network, config: dict[str, Any]) -> tuple[dict[str, str], dict[str, Update]]:
+def merged_keys(network: Network, config: dict[str, Any]) -> tuple[dict[str, str], dict[str, LoraDelta]]:
     """The base model's tensors by their own names, and what to add to the adapted ones."""
     layers = _layers(network)
     _check_mergeable(network, config, layers)
-    factors = {name for layer in layers for name in (layer.a, layer.b)}
-    copies = {name: match for name in network.keys if (match := COPIED_TENSOR.fullmatch(name))}
-    keys = {base_name(name): key for name, key in network.keys.items() if name not in factors and name not in copies}
-    keys |= {base_name(f"{match[1]}.{match[3]}"): network.keys[name] for name, match in copies.items()}
-    updates = {
-        base_name(layer.base): Update(
-            network.keys[layer.a], network.keys[layer.b], _scale(network, config, layer), transposed
-        )
-        for layer, transposed in zip(layers, _orientations(network, config, layers), strict=True)
-    }
-    return keys, updates
+    factors = _factor_names(layers)
+    keys = {}
+    for name, key in network.keys.items():
+        if name not in factors and not COPIED_TENSOR.fullmatch(name):
+            keys[base_name(name)] = key
+    # The trained copy of a module in `modules_to_save` replaces the original.
+    for match in _matches(network, COPIED_TENSOR):
+        keys[base_name(f"{match[1]}.{match[3]}")] = network.keys[match[0]]
+    deltas = {}
+    for layer, transposed in zip(layers, _orientations(network, config, layers), strict=True):
+        scale = _scale(network, config, layer)
+        deltas[base_name(layer.base)] = LoraDelta(network.keys[layer.a], network.keys[layer.b], scale, transposed)
+    return keys, deltas
+
+
+def _matches(network: Network, pattern: re.Pattern[str]) -> list[re.Match[str]]:
+    """The match of each tensor name that fits the pattern."""
+    matches = map(pattern.fullmatch, network.keys)
+    return [match for match in matches if match]
+
+
+def _factor_names(layers: list[_Layer]) -> set[str]:
+    return {layer.a for layer in layers} | {layer.b for layer in layers}
 
 
 def _layers(network: Network) -> list[_Layer]:
+    """The modules that have both LoRA factors."""
     layers = []
-    for match in filter(None, map(LORA_TENSOR.fullmatch, network.keys)):
+    for match in _matches(network, LORA_TENSOR):
         module, part, adapter, ending = match.groups()
         partner = f"{module}.{part[:-1]}B.{adapter}{ending}"
         if part.endswith("_A") and partner in network.keys:
@@ -156,7 +177,7 @@ def _layers(network: Network) -> list[_Layer]:
 def _inferred_config(network: Network, alpha: float | None) -> dict[str, Any]:
     ranks = {layer.module.removeprefix(PREFIX): network.info(layer.a).shape[0] for layer in _layers(network)}
     rank = next(iter(ranks.values()))
-    copied = {match[1].removeprefix(PREFIX) for name in network.keys if (match := COPIED_TENSOR.fullmatch(name))}
+    copied = {match[1].removeprefix(PREFIX) for match in _matches(network, COPIED_TENSOR)}
     return {
         "peft_type": "LORA",
         "r": rank,
@@ -170,34 +191,38 @@ def _inferred_config(network: Network, alpha: float | None) -> dict[str, Any]:
 
 
 def _check_mergeable(network: Network, config: dict[str, Any], layers: list[_Layer]) -> None:
-    if variant := next((name for name in _VARIANTS if config.get(name)), None):
-        raise UserError(f"--lora merged: the adapter has {variant}, which cannot be merged exactly. {_KEEP_APART}")
-    factors = {name for layer in layers for name in (layer.a, layer.b)}
-    if others := [
-        name for name in network.keys if name not in factors and re.search(r"\.lora_|\.token_adapter\.", name)
-    ]:
-        raise UserError(f"--lora merged: {abridged(others)} cannot be merged exactly. {_KEEP_APART}")
+    for variant in _VARIANTS:
+        if config.get(variant):
+            raise UserError(f"--lora merged: the adapter has {variant}, which cannot be merged exactly. {_USE_ADAPTER}")
+    factors = _factor_names(layers)
+    others = [name for name in network.keys if name not in factors and _ADAPTER_PART.search(name)]
+    if others:
+        raise UserError(f"--lora merged: {abridged(others)} cannot be merged exactly. {_USE_ADAPTER}")
     for layer in layers:
         if layer.base not in network.keys:
             raise UserError(
-                f"--lora merged needs the base model, but {network.source.path} lacks {layer.base}. {_KEEP_APART}"
+                f"--lora merged needs the base model, but {network.source.path} lacks {layer.base}. {_USE_ADAPTER}"
             )
         base = network.info(layer.base)
         if not base.dtype.is_floating_point or base.dtype.itemsize < 2:
-            raise UserError(f"--lora merged: {layer.base} is quantized. {_KEEP_APART}")
+            raise UserError(f"--lora merged: {layer.base} is quantized. {_USE_ADAPTER}")
 
 
 def _orientations(network: Network, config: dict[str, Any], layers: list[_Layer]) -> list[bool]:
     """Whether each weight is stored as inputs by outputs, as in embeddings and GPT-2's layers."""
     fits = [_fitting_orientations(network, layer) for layer in layers]
     # peft corrects fan_in_fan_out layer by layer, so the shapes are better evidence than the config.
-    evident = {
-        min(fit) for layer, fit in zip(layers, fits, strict=True) if len(fit) == 1 and _is_linear(network, layer)
-    }
-    if len(evident) > 1 and (square := [layer.base for layer, fit in zip(layers, fits, strict=True) if len(fit) > 1]):
-        raise UserError(f"--lora merged cannot tell whether {abridged(square)} is stored transposed. {_KEEP_APART}")
-    default = bool(config.get("fan_in_fan_out")) or True in evident
-    return [min(fit) if len(fit) == 1 else default for fit in fits]
+    evident: set[bool] = set()
+    square = []
+    for layer, fit in zip(layers, fits, strict=True):
+        if len(fit) > 1:
+            square.append(layer.base)
+        elif _is_linear(network, layer):
+            evident |= fit
+    if square and len(evident) > 1:
+        raise UserError(f"--lora merged cannot tell whether {abridged(square)} is stored transposed. {_USE_ADAPTER}")
+    square_is_transposed = bool(config.get("fan_in_fan_out")) or True in evident
+    return [square_is_transposed if len(fit) > 1 else True in fit for fit in fits]
 
 
 def _is_linear(network: Network, layer: _Layer) -> bool:
@@ -205,19 +230,25 @@ def _is_linear(network: Network, layer: _Layer) -> bool:
 
 
 def _fitting_orientations(network: Network, layer: _Layer) -> set[bool]:
-    base, a, b = (network.info(name).shape for name in (layer.base, layer.a, layer.b))
+    """The values of `transposed` with which the factors' product has the weight's shape. A square weight has both."""
+    base = network.info(layer.base).shape
+    a = network.info(layer.a).shape
+    b = network.info(layer.b).shape
     product = (*b[:1], *a[1:])
+    shapes = {False: product, True: product[::-1]}
     possible = (False, True) if _is_linear(network, layer) else (layer.is_embedding,)
-    fits = {transposed for transposed in possible if base == (product[::-1] if transposed else product)}
+    fits = {transposed for transposed in possible if shapes[transposed] == base}
     if not fits or math.prod(b[1:]) != a[0]:
         raise UserError(
-            f"--lora merged: the factors {b} and {a} do not make {layer.base} of shape {base}. {_KEEP_APART}"
+            f"--lora merged: the factors {b} and {a} do not make {layer.base} of shape {base}. {_USE_ADAPTER}"
         )
     return fits
 
 
 def _scale(network: Network, config: dict[str, Any], layer: _Layer) -> float:
-    module, rank = layer.module.removeprefix(PREFIX), network.info(layer.a).shape[0]
+    """The factor by which peft scales a layer's product."""
+    module = layer.module.removeprefix(PREFIX)
+    rank = network.info(layer.a).shape[0]
     try:
         patterns = (config.get("alpha_pattern") or {}).items()
         matching = [alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module)]

@@ -9,27 +9,29 @@ from typing import Any
 from dstrainer.checkpoint.formats.hf_files import ADAPTER_CONFIG, CONFIG, json_bytes, parse_object
 from dstrainer.checkpoint.formats.peft_names import ADAPTER_STEM, PREFIX, base_name
 from dstrainer.errors import UserError
-from dstrainer.export.lora import Update, adapter_config, adapter_keys, has_adapter, merged_keys
+from dstrainer.export.lora import LoraDelta, adapter_config, adapter_keys, has_adapter, merged_keys
 from dstrainer.export.options import ExportOptions
 from dstrainer.export.select_networks import Network
 from dstrainer.utils.text import abridged
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_TIE = "tie_word_embeddings"
+_TIE_SETTING = "tie_word_embeddings"
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to make one tensor of the output."""
+    """How to make one tensor of the output: the source's tensor `key`, plus a LoRA product if that is merged."""
 
     key: str
-    update: Update | None = None
+    delta: LoraDelta | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
+    """One set of safetensors files, and the small files beside them."""
+
     # The name of the weights' file, up to its shard number.
     stem: str
     tensors: dict[str, Recipe]
@@ -41,50 +43,62 @@ class Plan:
     # Files that this model is of no use without.
     needs: list[Path] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
-    # The same weights for another loader.
-    twin: "Plan | None" = None
+    # The same adapter under the names that diffusers reads.
+    for_diffusers: "Plan | None" = None
 
 
 def plan_network(network: Network, options: ExportOptions) -> Plan:
+    """Plan a whole model, an adapter, or a model with its adapter merged, as the network and --lora decide."""
     if options.lora == "raw" or not has_adapter(network):
         return _plan_model(network, options, network.keys, {}, untied=False)
     config = adapter_config(network, options.lora_alpha)
     if options.lora == "adapter":
         return _plan_adapter(network, config)
-    keys, updates = merged_keys(network, config)
-    return _plan_model(network, options, keys, updates, untied=_breaks_a_tie(network, keys, updates))
+    keys, deltas = merged_keys(network, config)
+    return _plan_model(network, options, keys, deltas, untied=_breaks_a_tie(network, keys, deltas))
 
 
 def _plan_adapter(network: Network, config: dict[str, Any]) -> Plan:
     tensors = {name: Recipe(key) for name, key in adapter_keys(network, config).items()}
     files = {name: data for name, data in network.assets.items() if name not in (CONFIG, "generation_config.json")}
     files[ADAPTER_CONFIG] = json_bytes(config | {"inference_mode": True})
-    base = config.get("base_model_name_or_path")
-    files_of_base = Path(base).glob("*model*") if base and isinstance(base, str) else []
-    needs = [path for path in files_of_base if path.suffix in (".safetensors", ".bin")]
     return Plan(
-        ADAPTER_STEM, tensors, files, can_shard=False, needs=needs, twin=_for_diffusers(network, config, tensors)
+        ADAPTER_STEM,
+        tensors,
+        files,
+        can_shard=False,
+        needs=_base_weight_files(config),
+        for_diffusers=_plan_diffusers_adapter(network, config, tensors),
     )
 
 
-def _for_diffusers(network: Network, config: dict[str, Any], tensors: dict[str, Recipe]) -> Plan | None:
-    """What a pipeline's `load_lora_weights` reads."""
+def _base_weight_files(config: dict[str, Any]) -> list[Path]:
+    """The weights of an adapter's base model, if that is a local folder."""
+    base = config.get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
+        return []
+    return [path for path in Path(base).glob("*model*") if path.suffix in (".safetensors", ".bin")]
+
+
+def _plan_diffusers_adapter(network: Network, config: dict[str, Any], tensors: dict[str, Recipe]) -> Plan | None:
+    """The file that a pipeline's `load_lora_weights` reads, or None if it cannot load this adapter."""
     model = parse_object(network.assets.get(CONFIG, b"{}"), f"The {CONFIG} for {network.source.path}")
     if "_diffusers_version" not in model:
         return None
-    if whole := [name.removeprefix(PREFIX) for name in tensors if ".lora_" not in name]:
-        log.info(
-            "load_lora_weights cannot load %s, trained in full. For diffusers, use --lora merged.", abridged(whole)
-        )
+    fully_trained = [name for name in tensors if ".lora_" not in name]
+    if fully_trained:
+        names = abridged([name.removeprefix(PREFIX) for name in fully_trained])
+        logger.info("load_lora_weights cannot load %s, trained in full. For diffusers, use --lora merged.", names)
         return None
     part = "unet" if "UNet" in str(model.get("_class_name")) else "transformer"
     renamed = {f"{part}.{name.removeprefix(PREFIX)}": recipe for name, recipe in tensors.items()}
-    metadata = {"lora_adapter_metadata": json.dumps({f"{part}.{key}": value for key, value in config.items()})}
+    settings = {f"{part}.{key}": value for key, value in config.items()}
+    metadata = {"lora_adapter_metadata": json.dumps(settings)}
     return Plan("pytorch_lora_weights", renamed, {}, can_shard=False, metadata=metadata)
 
 
 def _plan_model(
-    network: Network, options: ExportOptions, keys: dict[str, str], updates: dict[str, Update], *, untied: bool
+    network: Network, options: ExportOptions, keys: dict[str, str], deltas: dict[str, LoraDelta], *, untied: bool
 ) -> Plan:
     if "__metadata__" in keys:
         raise UserError("safetensors reserves the name __metadata__, which a tensor has. Rename it.")
@@ -95,16 +109,18 @@ def _plan_model(
         _update_config(config, DTYPE_NAMES[options.dtype], untied)
         files[CONFIG] = json_bytes(config)
     elif network.source.format != "dstrainer":
-        log.info("There is no %s for from_pretrained to read. --config_from takes it from a model's folder.", CONFIG)
+        logger.info("There is no %s for from_pretrained to read. --config_from takes it from a model's folder.", CONFIG)
     is_diffusers = "_diffusers_version" in config
-    tensors = {name: Recipe(key, updates.get(name)) for name, key in keys.items()}
+    tensors = {name: Recipe(key, deltas.get(name)) for name, key in keys.items()}
     # A name may be left out only if the loader will tie it again.
-    ties = {} if options.copy_tied or is_diffusers or config.get(_TIE) is False else _ties(tensors)
+    loader_ties = not is_diffusers and config.get(_TIE_SETTING) is not False
+    ties = _ties(tensors) if loader_ties and not options.copy_tied else {}
     stored = {name: recipe for name, recipe in tensors.items() if name not in ties}
     return Plan("diffusion_pytorch_model" if is_diffusers else "model", stored, files, ties)
 
 
 def _ties(tensors: dict[str, Recipe]) -> dict[str, str]:
+    """From each name that need not be stored to the name that holds the same tensor."""
     holders: dict[Recipe, str] = {}
     # transformers fills an output layer from the embedding.
     for name in sorted(tensors, key=lambda name: "lm_head" in name):
@@ -112,22 +128,34 @@ def _ties(tensors: dict[str, Recipe]) -> dict[str, str]:
     return {name: holders[recipe] for name, recipe in tensors.items() if holders[recipe] != name}
 
 
-def _breaks_a_tie(network: Network, keys: dict[str, str], updates: dict[str, Update]) -> bool:
+def _breaks_a_tie(network: Network, keys: dict[str, str], deltas: dict[str, LoraDelta]) -> bool:
     """Whether the adapter changed one of two tied tensors, as a trained head does."""
     recipes: dict[str, set[Recipe]] = {}
     for name, key in network.keys.items():
-        if (plain := base_name(name)) in keys:
-            recipes.setdefault(key, set()).add(Recipe(keys[plain], updates.get(plain)))
+        plain = base_name(name)
+        if plain in keys:
+            recipes.setdefault(key, set()).add(Recipe(keys[plain], deltas.get(plain)))
     return any(len(different) > 1 for different in recipes.values())
 
 
 def _update_config(config: dict[str, Any], dtype: str, untied: bool) -> None:
-    """The config of a model with several parts repeats these settings in each part's own."""
-    parts = [config]
-    for part in parts:
-        parts += [inner for name, inner in part.items() if isinstance(inner, dict) and name != "quantization_config"]
-        part.update({name: dtype for name in ("dtype", "torch_dtype") if name in part})
-        if untied and (part is config or _TIE in part):
-            part[_TIE] = False
+    """Record the exported dtype in the config, and that the embeddings are no longer tied if that is so."""
+    for section in _sections(config):
+        for name in ("dtype", "torch_dtype"):
+            if name in section:
+                section[name] = dtype
+        if untied and (section is config or _TIE_SETTING in section):
+            section[_TIE_SETTING] = False
     if "model_type" in config and "torch_dtype" not in config:
         config["dtype"] = dtype
+
+
+def _sections(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """The config and those nested in it. A model with several parts repeats its settings in each part's own."""
+    sections = [config]
+    # The list grows while it is walked, which reaches every depth.
+    for section in sections:
+        for name, inner in section.items():
+            if isinstance(inner, dict) and name != "quantization_config":
+                sections.append(inner)
+    return sections

@@ -30,14 +30,19 @@ _WEIGHTS = re.compile(
 
 @dataclass(frozen=True)
 class Replacement:
+    """Decides which files a staged export replaces. It changes nothing on disk."""
+
     # The files that the export is made from.
     protected: list[Path]
+    # The target can hold only other weights of this model, so the files beside them still fit.
     same_model: bool
 
     def plan(self, staging: Path, target: Path) -> tuple[list[Path], list[tuple[Path, Path]]]:
-        """What to remove from the target, and what to move into it."""
+        """The paths to remove from the target, and the moves from staging into it."""
         stale, moves = self._plan_folder(staging, target)
-        if file := self._protected_among({*stale, *(new for _, new in moves)}):
+        destinations = [new for _, new in moves]
+        file = self._protected_among({*stale, *destinations})
+        if file is not None:
             raise UserError(f"The export would replace {file}, which it is made from. Choose another folder.")
         return stale, moves
 
@@ -45,7 +50,8 @@ class Replacement:
         # Several networks come in subfolders, and also take the place of a single one.
         incoming = {path.name for path in (*staging.iterdir(), *staging.glob("*/*"))}
         stale = _earlier_export(target, incoming)
-        if not self.same_model and not any(map(_UNIVERSAL.fullmatch, incoming)):
+        is_universal = any(_UNIVERSAL.fullmatch(name) for name in incoming)
+        if not self.same_model and not is_universal:
             stale += [path for path in self._rest_of_model(target, incoming) if path not in stale]
         moves = []
         for old in staging.iterdir():
@@ -75,20 +81,26 @@ class Replacement:
             logger.warning("The export has no config, so these stay in %s. Check that they fit it: %s.", folder, names)
         return weights
 
-    def _protected_among(self, doomed: set[Path]) -> Path | None:
+    def _protected_among(self, paths: set[Path]) -> Path | None:
+        """A protected file that would be lost with `paths`, or None."""
         for file in self.protected:
+            # If the file is a link, both what it points to and the link itself must stay.
             for path in (file.resolve(), file.parent.resolve() / file.name):
-                if doomed & {path, *path.parents}:
+                if paths & {path, *path.parents}:
                     return file
         return None
 
 
 def _earlier_export(folder: Path, incoming: set[str]) -> list[Path]:
     """The files of an export in `folder`, if it is in the same format as the one that is coming."""
-    kinds = {
-        _UNIVERSAL if _UNIVERSAL.fullmatch(name) else _EXPORTED for name in filter(ENTRY_POINT.fullmatch, incoming)
-    }
-    old = [path for path in folder.iterdir() if any(kind.fullmatch(path.name) for kind in kinds)]
+    patterns = set()
+    for name in incoming:
+        if ENTRY_POINT.fullmatch(name):
+            patterns.add(_UNIVERSAL if _UNIVERSAL.fullmatch(name) else _EXPORTED)
+    old = []
+    for path in folder.iterdir():
+        if any(pattern.fullmatch(path.name) for pattern in patterns):
+            old.append(path)
     if any(path.name.endswith("_optim_states.pt") for path in old):
         raise UserError(
             f"{folder} is a checkpoint of DeepSpeed, which an export never replaces. Choose another folder."

@@ -13,11 +13,13 @@ from dstrainer.tensors.info import TensorInfo
 from dstrainer.tensors.keys import split_key
 from dstrainer.utils.text import abridged
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Network:
+    """One network of a source, under the names that the export gives its tensors."""
+
     source: Source
     # Its folder within the output, which is empty if it is the only one.
     subfolder: str
@@ -30,27 +32,45 @@ class Network:
 
 
 def choose_networks(source: Source, options: ExportOptions) -> list[Network]:
+    """The network that --network names; otherwise the trained ones, or all if none was trained."""
     _check_content(source, options)
+    keys = _keys_by_network(source)
+    if options.network is None:
+        chosen = _default_networks(source, keys)
+    elif options.network in keys:
+        chosen = [options.network]
+    else:
+        raise UserError(f"--network {options.network} is not in {source.path}. Choose from: {', '.join(keys)}.")
+    extra_assets = _assets_from(options.config_from)
+    networks = []
+    for name in chosen:
+        subfolder = name if len(chosen) > 1 else ""
+        stripped_keys = _strip_prefix(keys[name], options.strip_prefix)
+        networks.append(Network(source, subfolder, stripped_keys, source.assets(name) | extra_assets))
+    return networks
+
+
+def _keys_by_network(source: Source) -> dict[str, dict[str, str]]:
+    """For each network, the source's key of each tensor name."""
     keys: dict[str, dict[str, str]] = {network: {} for network in source.networks}
     for key, info in source.tensors.items():
-        for network, name in map(split_key, (key, *info.aliases)):
+        for alias in (key, *info.aliases):
+            network, name = split_key(alias)
             keys[network][name] = key
-    if options.network is not None and options.network not in keys:
-        raise UserError(f"--network {options.network} is not in {source.path}. Choose from: {', '.join(keys)}.")
-    trained = [name for name, own in keys.items() if any(source.tensors[key].role == "trained" for key in own.values())]
-    chosen = [options.network] if options.network is not None else trained or list(keys)
-    if options.network is None and (frozen := [name for name in keys if name not in chosen]):
-        log.info("Leaving out the networks that were not trained: %s. --network exports one.", abridged(frozen))
-    extra = _assets_from(options.config_from)
-    return [
-        Network(
-            source,
-            name if len(chosen) > 1 else "",
-            _strip(keys[name], options.strip_prefix),
-            source.assets(name) | extra,
-        )
-        for name in chosen
-    ]
+    return keys
+
+
+def _default_networks(source: Source, keys: dict[str, dict[str, str]]) -> list[str]:
+    trained = []
+    frozen = []
+    for network, network_keys in keys.items():
+        if any(source.tensors[key].role == "trained" for key in network_keys.values()):
+            trained.append(network)
+        else:
+            frozen.append(network)
+    if trained and frozen:
+        logger.info("Leaving out the networks that were not trained: %s. --network exports one.", abridged(frozen))
+    return trained or frozen
 
 
 def _check_content(source: Source, options: ExportOptions) -> None:
@@ -59,13 +79,13 @@ def _check_content(source: Source, options: ExportOptions) -> None:
     if options.weights == "ema" and not source.has_ema:
         raise UserError(f"--weights ema: {source.path} has no EMA weights. Leave the option out.")
     if unsaved := source.run_state.get(UNSAVED):
-        lack = f"{source.path} holds no values for {abridged(unsaved)}"
+        problem = f"{source.path} holds no values for {abridged(unsaved)}"
         if not options.allow_missing:
             raise UserError(
-                f"{lack}: ZeRO-3 does not save a trainable parameter that is in no optimizer group. "
+                f"{problem}: ZeRO-3 does not save a trainable parameter that is in no optimizer group. "
                 "Pass --allow_missing to export the rest, and take these from the weights that the run began with."
             )
-        log.warning("%s. They are left out.", lack)
+        logger.warning("%s. They are left out.", problem)
 
 
 def _assets_from(folder: Path | str | None) -> dict[str, bytes]:
@@ -77,7 +97,7 @@ def _assets_from(folder: Path | str | None) -> dict[str, bytes]:
     return assets
 
 
-def _strip(keys: dict[str, str], prefix: str) -> dict[str, str]:
+def _strip_prefix(keys: dict[str, str], prefix: str) -> dict[str, str]:
     if not prefix:
         return keys
     if not any(name.startswith(prefix) for name in keys):

@@ -19,7 +19,7 @@ _PARTIAL = ".export-partial"
 
 @contextlib.contextmanager
 def staged(out: Path, *, force: bool, protected: Iterable[Path], same_model: bool = False) -> Iterator[Path]:
-    """A folder to write into, whose content is in `out` after the block. No `protected` file is replaced.
+    """Yield a folder to write into, whose content is in `out` after the block. No `protected` file is replaced.
 
     `same_model` says that `out` can hold only other weights of this model, so that what lies beside them still fits.
     """
@@ -27,8 +27,8 @@ def staged(out: Path, *, force: bool, protected: Iterable[Path], same_model: boo
         target = out.resolve()
         _check_target(out, force)
         # The name is fixed, so that the next export removes what a killed one left.
-        staging = target / _PARTIAL if target.exists() else _beside(target)
-        with _parents_of(staging), _claimed(staging, out):
+        staging = target / _PARTIAL if target.exists() else _staging_beside(target)
+        with _created_parents(staging), _locked_and_empty(staging, out):
             yield staging
             _publish(staging, target, Replacement(list(protected), same_model))
     except OSError as error:
@@ -39,7 +39,7 @@ def staged(out: Path, *, force: bool, protected: Iterable[Path], same_model: boo
 
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that is on the disk when the block ends."""
+    """Open a file that is on the disk when the block ends."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         yield file
@@ -48,7 +48,7 @@ def new_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_stream(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    """A large file. A thread keeps flushing it, so that the disk works while the next parts are made."""
+    """Write a large file. A thread keeps flushing it, so that the disk works while the next parts are made."""
     with new_file(path) as file, ThreadPoolExecutor(1) as disk:
         flushing = disk.submit(os.fdatasync, file.fileno())
         for part in parts:
@@ -67,13 +67,13 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
 
 
 def inside(folder: Path, name: str) -> Path:
-    """For a relative name that was read from a checkpoint."""
+    """Join a name that was read from a checkpoint to `folder`, and refuse one that leads out of it."""
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise UserError(f"The checkpoint names a file {name!r} that would lie outside the output folder. Rename it.")
     return folder / name
 
 
-def _beside(target: Path) -> Path:
+def _staging_beside(target: Path) -> Path:
     return target.with_name(f".{target.name}{_PARTIAL}")
 
 
@@ -88,7 +88,8 @@ def _check_target(out: Path, force: bool) -> None:
 
 
 @contextlib.contextmanager
-def _parents_of(path: Path) -> Iterator[None]:
+def _created_parents(path: Path) -> Iterator[None]:
+    """Create the missing parents of `path`, and remove them again if the block fails."""
     created = [parent for parent in path.parents if not parent.exists()]
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -101,8 +102,8 @@ def _parents_of(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _claimed(staging: Path, out: Path) -> Iterator[None]:
-    """The folder, empty and this process's alone. It is gone after the block."""
+def _locked_and_empty(staging: Path, out: Path) -> Iterator[None]:
+    """Create and lock the staging folder, empty it, and remove it after the block."""
     staging.mkdir(exist_ok=True)
     with _descriptor(staging) as descriptor:
         # Some network file systems cannot lock a folder.
@@ -118,6 +119,7 @@ def _claimed(staging: Path, out: Path) -> Iterator[None]:
 
 
 def _publish(staging: Path, target: Path, replacement: Replacement) -> None:
+    """Move the export into place, in an order that never lets a loader find parts of two models."""
     for folder in staging.glob("**/"):
         flush(folder)
     if staging.parent != target:
@@ -126,14 +128,19 @@ def _publish(staging: Path, target: Path, replacement: Replacement) -> None:
         return
     stale, moves = replacement.plan(staging, target)
     # An entry point that is the whole model is exchanged in one step. Otherwise it must not meet the other's parts.
-    lone = {new for old, new in moves if new.suffix == ".safetensors" and ENTRY_POINT.fullmatch(new.name)}
-    for path in sorted(set(stale) - lone, key=lambda path: not ENTRY_POINT.fullmatch(path.name)):
+    whole_models = {new for _, new in moves if new.suffix == ".safetensors" and _is_entry_point(new)}
+    # Entry points are removed first, and moved in last.
+    for path in sorted(set(stale) - whole_models, key=lambda path: not _is_entry_point(path)):
         _remove(path)
-    for old, new in sorted(moves, key=lambda move: bool(ENTRY_POINT.fullmatch(move[1].name))):
+    for old, new in sorted(moves, key=lambda move: _is_entry_point(move[1])):
         old.replace(new)
     for folder in {new.parent for _, new in moves}:
         flush(folder)
-    shutil.rmtree(_beside(target), ignore_errors=True)
+    shutil.rmtree(_staging_beside(target), ignore_errors=True)
+
+
+def _is_entry_point(path: Path) -> bool:
+    return ENTRY_POINT.fullmatch(path.name) is not None
 
 
 def _remove(path: Path) -> None:

@@ -25,35 +25,40 @@ from dstrainer.export.to_safetensors import CHUNK_ELEMENTS, progress_bar
 from dstrainer.tensors.info import Role
 from dstrainer.utils.text import abridged
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # The release whose loader this format was written for. That loader insists on finding a number.
 _DEEPSPEED_VERSION = "0.20.3"
-_OPTIONS = ("network", "strip_prefix", "config_from", "allow_missing", "force")
+_SUPPORTED_OPTIONS = ("network", "strip_prefix", "config_from", "allow_missing", "force")
 
 
 def export_universal(source: Source, out: Path, stage: int | None, options: ExportOptions) -> None:
-    """`out` serves as `load_checkpoint`'s folder, and as a tag within its parent. It is written whole or not at all."""
+    """Write the source to `out`, whole or not at all.
+
+    `out` serves as `load_checkpoint`'s folder, and as a tag within its parent.
+    """
     if stage not in (1, 2, 3):
         raise UserError("--format deepspeed-universal needs --stage 1, 2 or 3: the ZeRO stage that will load it.")
     for option in fields(options):
-        if option.name not in _OPTIONS and getattr(options, option.name) != option.default:
+        if option.name not in _SUPPORTED_OPTIONS and getattr(options, option.name) != option.default:
             raise UserError(f"--{option.name} does not apply to --format deepspeed-universal. Leave it out.")
     networks = choose_networks(source, options)
+    total_bytes = 0
     for network in networks:
-        _check_state(network)
-    total = sum(_size(network, name) for network in networks for name in _names(network, "trained", "frozen"))
-    with staged(out, force=options.force, protected=source.files()) as staging, progress_bar(total) as progress:
+        _check_adam_state(network)
+        total_bytes += sum(_nbytes(network, name) for name in _names(network, "trained", "frozen"))
+    with staged(out, force=options.force, protected=source.files()) as staging, progress_bar(total_bytes) as progress:
         for network in networks:
             folder = inside(staging, network.subfolder)
             for name in _names(network, "trained", "frozen"):
                 _write_parameter(parameter_folder(folder, name), network, name, stage)
-                progress.update(_size(network, name))
+                progress.update(_nbytes(network, name))
             _save(folder / PARAMETERS / OPTIMIZER_FILE, _optimizer_state(network, stage))
-            _save(folder / (rank_model_file(0) if stage == 3 else SINGLE_MODEL_FILE), _model_state(network))
+            model_file = rank_model_file(0) if stage == 3 else SINGLE_MODEL_FILE
+            _save(folder / model_file, _model_state(network))
             write_files(folder, network.assets | {"latest_universal": b"."})
-    log.info("Wrote step %d for ZeRO-%d to %s. Load it with checkpoint.load_universal set.", source.step, stage, out)
-    _warn_of_losses(source, networks, stage)
+    logger.info("Wrote step %d for ZeRO-%d to %s. Load it with checkpoint.load_universal set.", source.step, stage, out)
+    _warn_of_lost_state(source, networks, stage)
 
 
 def _first_names(network: Network) -> dict[str, str]:
@@ -65,19 +70,21 @@ def _first_names(network: Network) -> dict[str, str]:
 
 
 def _names(network: Network, *roles: Role) -> list[str]:
+    """One name for each tensor that has one of the roles."""
     return [name for name in _first_names(network).values() if network.info(name).role in roles]
 
 
-def _size(network: Network, name: str) -> int:
+def _nbytes(network: Network, name: str) -> int:
+    """The bytes written for a parameter. A trained one has its weights and two moments in fp32."""
     info = network.info(name)
     return info.numel * (3 * torch.float32.itemsize if info.role == "trained" else info.dtype.itemsize)
 
 
-def _steps(network: Network) -> set[int]:
+def _optimizer_steps(network: Network) -> set[int]:
     return {network.info(name).optimizer_step for name in _names(network, "trained")}
 
 
-def _check_state(network: Network) -> None:
+def _check_adam_state(network: Network) -> None:
     trained = _names(network, "trained")
     lacking = [name for name in trained if network.info(name).encoding is None]
     if lacking or not trained:
@@ -88,19 +95,25 @@ def _check_state(network: Network) -> None:
 
 
 def _write_parameter(folder: Path, network: Network, name: str, stage: int) -> None:
-    source, key, info = network.source, network.keys[name], network.info(name)
+    source = network.source
+    key = network.keys[name]
+    info = network.info(name)
     weights = source.read(key, 0, info.numel)
     states = {WEIGHTS_FILE: weights.float() if info.role == "trained" else weights}
     if info.role == "trained":
         states |= dict(zip(MOMENT_FILES, _moments(source, key), strict=True))
         _save(folder / STEP_FILE, torch.tensor(float(info.optimizer_step)))
     for file_name, flat in states.items():
-        alone = _alone(flat)
-        # The loader of ZeRO-1 and 2 fails on a scalar.
-        _save(folder / file_name, alone if stage == 3 else {"param": alone.view(info.shape or (1,)), "cat_dim": 0})
+        tensor = _with_own_storage(flat)
+        if stage == 3:
+            _save(folder / file_name, tensor)
+        else:
+            # The loader of ZeRO-1 and 2 fails on a scalar.
+            _save(folder / file_name, {"param": tensor.view(info.shape or (1,)), "cat_dim": 0})
 
 
 def _moments(source: Source, key: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Adam's two moments of a parameter, flat and in fp32."""
     numel = source.tensors[key].numel
     # CAME's state has no ranges, and decoding it refuses by name.
     chunk = numel if source.tensors[key].encoding == "came" else CHUNK_ELEMENTS
@@ -112,44 +125,45 @@ def _moments(source: Source, key: str) -> tuple[torch.Tensor, torch.Tensor]:
     return whole
 
 
-def _alone(tensor: torch.Tensor) -> torch.Tensor:
-    """torch.save writes all the memory that a view is a part of."""
+def _with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy a view, since torch.save would write all the memory that it is a part of."""
     return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
 
 
 def _optimizer_state(network: Network, stage: int) -> dict[str, Any]:
-    """Holds no learning rate or decay: the loader would impose them on groups that may not be the ones of this run."""
+    """The content of the optimizer's file.
+
+    It holds no learning rate or decay: the loader would impose them on groups that may not be the ones of this run.
+    """
     state: dict[str, Any] = {"ds_version": _DEEPSPEED_VERSION, "zero_stage": stage}
     if stage < 3:
         # The loader silently skips the groups beyond the last one listed.
         return state | {"param_groups": [{} for _ in _names(network, "trained")]}
     # The loader hands every sub-group the same step, and a tensor would then be advanced once for each of them.
     # torch's Adam needs a tensor, though, and the loader makes a number into one for each sub-group if `fused` is set.
-    inner = {"state": {0: {"step": max(_steps(network))}}, "param_groups": [{"fused": True}]}
+    inner = {"state": {0: {"step": max(_optimizer_steps(network))}}, "param_groups": [{"fused": True}]}
     return state | {"optimizer_state_dict": inner}
 
 
 def _model_state(network: Network) -> dict[str, Any]:
-    source, first_names = network.source, _first_names(network)
-    buffers = {
-        name: source.read(key, 0, network.info(name).numel).view(network.info(name).shape).clone()
-        for name, key in network.keys.items()
-        if network.info(name).role == "buffer"
-    }
-    trained, frozen = (
-        {name: torch.Size(network.info(name).shape) for name in _names(network, role)} for role in ("trained", "frozen")
-    )
+    """The content of the model's file: buffers, shapes, ties and the run's position."""
+    source = network.source
+    first_names = _first_names(network)
+    buffers = {}
+    shared_params = {}
+    for name, key in network.keys.items():
+        info = network.info(name)
+        if info.role == "buffer":
+            buffers[name] = source.read(key, 0, info.numel).view(info.shape).clone()
+        elif name != first_names[key]:
+            shared_params[name] = first_names[key]
     skipped = source.run_state.get("skipped_steps", 0)
     state = {
         "module": buffers,
         "buffer_names": list(buffers),
-        "param_shapes": [trained],
-        "frozen_param_shapes": frozen,
-        "shared_params": {
-            name: first_names[key]
-            for name, key in network.keys.items()
-            if name != first_names[key] and name not in buffers
-        },
+        "param_shapes": [_shapes(network, "trained")],
+        "frozen_param_shapes": _shapes(network, "frozen"),
+        "shared_params": shared_params,
         # The position, in the terms of DeepSpeed's schedulers and of torch's.
         "lr_scheduler": {"last_batch_iteration": source.step - 1, "last_epoch": source.step, "lr_lambdas": []},
         "global_steps": source.step + skipped,
@@ -164,6 +178,10 @@ def _model_state(network: Network) -> dict[str, Any]:
     return state
 
 
+def _shapes(network: Network, role: Role) -> dict[str, torch.Size]:
+    return {name: torch.Size(network.info(name).shape) for name in _names(network, role)}
+
+
 def _save(path: Path, content: object) -> None:
     with new_file(path) as file:
         try:
@@ -175,15 +193,22 @@ def _save(path: Path, content: object) -> None:
             raise
 
 
-def _warn_of_losses(source: Source, networks: list[Network], stage: int) -> None:
-    log.warning("The optimizer that loads it keeps its own groups, learning rate, betas and decay: set them again.")
+def _warn_of_lost_state(source: Source, networks: list[Network], stage: int) -> None:
+    logger.warning("The optimizer that loads it keeps its own groups, learning rate, betas and decay: set them again.")
     if stage < 3:
-        log.warning("Turn round_robin_gradients off for the run that loads it, or DeepSpeed scrambles the weights.")
-    if frozen := [name for network in networks for name in _names(network, "frozen")]:
-        log.warning("DeepSpeed restores no frozen parameter: build the model with its %s.", abridged(frozen))
-    if any(len(_steps(network)) > 1 for network in networks):
-        log.warning("The parameters have made different numbers of steps, but DeepSpeed keeps one for a whole group.")
+        logger.warning("Turn round_robin_gradients off for the run that loads it, or DeepSpeed scrambles the weights.")
+    frozen = []
+    for network in networks:
+        frozen += _names(network, "frozen")
+    if frozen:
+        logger.warning("DeepSpeed restores no frozen parameter: build the model with its %s.", abridged(frozen))
+    if any(len(_optimizer_steps(network)) > 1 for network in networks):
+        logger.warning(
+            "The parameters have made different numbers of steps, but DeepSpeed keeps one for a whole group."
+        )
     if source.has_ema:
-        log.warning("The format has no place for the EMA weights. Export them with --weights ema.")
-    if (scale := (source.run_state.get("loss_scaler") or {}).get("cur_scale", 1)) != 1:
-        log.warning("The loss scale starts afresh. It was %g.", scale)
+        logger.warning("The format has no place for the EMA weights. Export them with --weights ema.")
+    loss_scaler = source.run_state.get("loss_scaler") or {}
+    scale = loss_scaler.get("cur_scale", 1)
+    if scale != 1:
+        logger.warning("The loss scale starts afresh. It was %g.", scale)

@@ -19,33 +19,37 @@ from dstrainer.export.select_networks import choose_networks
 from dstrainer.export.staging import inside, staged, write_files, write_stream
 from dstrainer.tensors.raw_bytes import as_bytes
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # Small enough to stay in the processor's cache between being joined, cast and written.
 CHUNK_ELEMENTS = 2**18
 
 
 def export_safetensors(source: Source, out: Path, options: ExportOptions, *, same_model: bool = False) -> None:
-    """`out` gets the whole model, or is left as it was. With `same_model`, files beside its old weights stay."""
+    """Write the whole model to `out`, or leave that as it was. With `same_model`, files beside old weights stay."""
+    # Each with its subfolder.
     plans = [(network.subfolder, plan_network(network, options)) for network in choose_networks(source, options)]
-    plans += [(subfolder, plan.twin) for subfolder, plan in plans if plan.twin]
-    values = _Values(source, options)
-    sizes = [values.nbytes(recipe) for _, plan in plans for recipe in plan.tensors.values()]
-    protected = [*source.files(), *(path for _, plan in plans for path in plan.needs)]
+    plans += [(subfolder, plan.for_diffusers) for subfolder, plan in plans if plan.for_diffusers]
+    reader = _TensorReader(source, options)
+    sizes = []
+    protected = list(source.files())
+    for _, plan in plans:
+        sizes += [reader.nbytes(recipe) for recipe in plan.tensors.values()]
+        protected += plan.needs
     staging_folder = staged(out, force=options.force, protected=protected, same_model=same_model)
     with staging_folder as staging, progress_bar(sum(sizes)) as progress:
         for subfolder, plan in plans:
-            _write_network(inside(staging, subfolder), plan, values, progress)
-    log.info("Wrote %d tensors (%s) to %s", len(sizes), tqdm.format_sizeof(sum(sizes), "B"), out)
+            _write_network(inside(staging, subfolder), plan, reader, progress)
+    logger.info("Wrote %d tensors (%s) to %s", len(sizes), tqdm.format_sizeof(sum(sizes), "B"), out)
 
 
 def progress_bar(total_bytes: int) -> "tqdm[Any]":
-    """Shown on a terminal only."""
+    """A progress bar that is shown on a terminal only."""
     return tqdm(desc="Exporting", total=total_bytes, unit="B", unit_scale=True, leave=False, disable=None)
 
 
 @dataclass(frozen=True)
-class _Values:
+class _TensorReader:
     """Makes the output's tensors from the source's."""
 
     source: Source
@@ -64,6 +68,7 @@ class _Values:
         return self.source.tensors[recipe.key].numel * self.dtype(recipe).itemsize
 
     def chunks(self, name: str, recipe: Recipe) -> Iterator[torch.Tensor]:
+        """Yield the flattened tensor in chunks of the output's dtype. `name` is for messages."""
         for exact in self._exact_chunks(recipe):
             chunk = exact.to(self.dtype(recipe)).contiguous()
             if chunk.dtype != exact.dtype:
@@ -71,19 +76,22 @@ class _Values:
             yield chunk
 
     def _exact_chunks(self, recipe: Recipe) -> Iterator[torch.Tensor]:
-        numel, ema = self.source.tensors[recipe.key].numel, self.options.weights == "ema"
-        if recipe.update is None:
+        """Yield the chunks before they are cast. A LoRA product is made and added a few rows at a time."""
+        numel = self.source.tensors[recipe.key].numel
+        ema = self.options.weights == "ema"
+        if recipe.delta is None:
             for start in range(0, numel, CHUNK_ELEMENTS):
                 yield self.source.read(recipe.key, start, min(start + CHUNK_ELEMENTS, numel), ema=ema)
             return
-        left, right = recipe.update.factors(self.source, ema)
+        left, right = recipe.delta.factors(self.source, ema)
         start = 0
         for rows in left.split(max(1, CHUNK_ELEMENTS // right.shape[1])):
-            update = (rows @ right).mul_(recipe.update.scale).view(-1)
-            yield update.add_(self.source.read(recipe.key, start, start + len(update), ema=ema))
-            start += len(update)
+            delta = (rows @ right).mul_(recipe.delta.scale).view(-1)
+            yield delta.add_(self.source.read(recipe.key, start, start + len(delta), ema=ema))
+            start += len(delta)
 
     def _check_range(self, name: str, exact: torch.Tensor, rounded: torch.Tensor) -> None:
+        """Refuse a cast that made a finite value infinite."""
         if all(extreme.isfinite() for extreme in rounded.aminmax()):
             return
         overflowed = exact[rounded.isinf() & exact.isfinite()]
@@ -94,43 +102,45 @@ class _Values:
             )
 
 
-def _write_network(folder: Path, plan: Plan, values: _Values, progress: "tqdm[Any]") -> None:
-    shards = _split(plan, values)
-    places: dict[str, str] = {}
+def _write_network(folder: Path, plan: Plan, reader: _TensorReader, progress: "tqdm[Any]") -> None:
+    shards = _split_into_shards(plan, reader)
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         numbering = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         path = folder / f"{plan.stem}{numbering}.safetensors"
         # safetensors' own save_model notes ties in the same way.
-        metadata = (
-            {alias: name for alias, name in plan.ties.items() if name in shard} | plan.metadata | {"format": "pt"}
-        )
-        write_stream(path, _shard_bytes(shard, metadata, values, progress))
-        places |= dict.fromkeys(shard, path.name)
+        ties = {alias: name for alias, name in plan.ties.items() if name in shard}
+        metadata = ties | plan.metadata | {"format": "pt"}
+        write_stream(path, _shard_bytes(shard, metadata, reader, progress))
+        weight_map |= dict.fromkeys(shard, path.name)
     write_files(folder, plan.files)
     if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(map(values.nbytes, plan.tensors.values()))}, "weight_map": places}
+        total_size = sum(reader.nbytes(recipe) for recipe in plan.tensors.values())
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         write_files(folder, {f"{plan.stem}.safetensors.index.json": json_bytes(index)})
 
 
-def _split(plan: Plan, values: _Values) -> list[dict[str, Recipe]]:
+def _split_into_shards(plan: Plan, reader: _TensorReader) -> list[dict[str, Recipe]]:
     shards: list[dict[str, Recipe]] = [{}]
-    limit, filled = values.options.max_shard_bytes, 0
+    limit = reader.options.max_shard_bytes
+    filled = 0
     for name, recipe in plan.tensors.items():
-        if plan.can_shard and shards[-1] and filled + values.nbytes(recipe) > limit:
+        if plan.can_shard and shards[-1] and filled + reader.nbytes(recipe) > limit:
             shards.append({})
             filled = 0
         shards[-1][name] = recipe
-        filled += values.nbytes(recipe)
+        filled += reader.nbytes(recipe)
     return shards
 
 
 def _shard_bytes(
-    shard: dict[str, Recipe], metadata: dict[str, str], values: _Values, progress: "tqdm[Any]"
+    shard: dict[str, Recipe], metadata: dict[str, str], reader: _TensorReader, progress: "tqdm[Any]"
 ) -> Iterator[bytes | memoryview]:
+    """Yield the bytes of one safetensors file."""
     # With the widest types first, every tensor is aligned.
-    order = sorted(shard.items(), key=lambda item: -values.dtype(item[1]).itemsize)
-    yield header_bytes([(name, values.dtype(recipe), values.shape(recipe)) for name, recipe in order], metadata)
+    order = sorted(shard.items(), key=lambda item: -reader.dtype(item[1]).itemsize)
+    yield header_bytes([(name, reader.dtype(recipe), reader.shape(recipe)) for name, recipe in order], metadata)
     for name, recipe in order:
-        for chunk in values.chunks(name, recipe):
+        for chunk in reader.chunks(name, recipe):
             yield as_bytes(chunk)
             progress.update(chunk.nbytes)
