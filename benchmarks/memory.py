@@ -2,9 +2,9 @@
 
     python benchmarks/memory.py [--chart docs/memory.svg] [--cuda]
 
-bf16, optimizer offloaded, 4 tokens a step. Bytes a parameter is the growth of peak resident memory from 104M to 412M
-parameters; dstrainer's includes validation, saves and the final export. It needs about 18 GB of memory, and the chart
-needs matplotlib. The exit status is 1 on a miss.
+bf16, optimizer offloaded, 4 tokens a step. Bytes per parameter is the growth of peak resident memory from 104M to
+412M parameters; dstrainer's includes validation, saves and the final export. It needs about 18 GB of memory, and
+the chart needs matplotlib. The exit status is 1 on a miss.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from large_llama import (
     python,
     report,
     start_stock_deepspeed,
+    take_step,
     torchrun,
     zero_block,
 )
@@ -32,6 +33,8 @@ from large_llama import (
 STEPS = 4
 OURS, ACCUMULATING, TWO_RANKS = "dstrainer", "dstrainer, accumulating", "dstrainer, a rank of two"
 STOCK, TUNED, BITSANDBYTES = "DeepSpeedCPUAdam", "the same, allocator tuned", "bitsandbytes AdamW8bit"
+TUNED_ACCUMULATING = "tuned and accumulating"
+PEERS = (STOCK, TUNED, TUNED_ACCUMULATING, BITSANDBYTES)
 BYTE_TARGETS = {OURS: 10.5, ACCUMULATING: 12.5, TWO_RANKS: 5.8}
 SPEED_TARGETS = {STOCK: 1.3, BITSANDBYTES: 25}
 # Resident memory scatters by this much between equal steps.
@@ -54,6 +57,8 @@ def peer_rank(folder: Path, stage: int, peer: str) -> None:
 
     model = AutoModelForCausalLM.from_pretrained(folder / "model")
     config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": zero_block(stage)}
+    micro_batches = 2 if peer == TUNED_ACCUMULATING else 1
+    config["gradient_accumulation_steps"] = micro_batches
     if peer == BITSANDBYTES:
         from bitsandbytes.optim import AdamW8bit
 
@@ -65,6 +70,9 @@ def peer_rank(folder: Path, stage: int, peer: str) -> None:
     tokens, seconds = torch.arange(4, device=engine.device)[None], []
     settle = (lambda: None) if tokens.is_cpu else torch.cuda.synchronize
     for _ in range(STEPS):
+        for _ in range(micro_batches - 1):
+            # Before the last micro-batch, DeepSpeed's step only counts.
+            take_step(engine)
         engine.backward(engine(tokens, labels=tokens).loss)
         settle()
         started = time.perf_counter()
@@ -76,7 +84,7 @@ def peer_rank(folder: Path, stage: int, peer: str) -> None:
 
 
 def measure_peer(bench: Bench, peer: str) -> Cost:
-    env = {"MALLOC_MMAP_THRESHOLD_": str(2**20)} if peer == TUNED else {}
+    env = {"MALLOC_MMAP_THRESHOLD_": str(2**20)} if peer in (TUNED, TUNED_ACCUMULATING) else {}
     python(*torchrun(1), __file__, "--stages", bench.stage, "--peer", peer, bench.folder, **env)
     return Cost(*json.loads((bench.folder / "peer.json").read_text()))
 
@@ -101,7 +109,7 @@ def measure(bench: Bench, *, is_large: bool, cuda: bool) -> dict[str, Cost]:
     }
     if bench.stage == 3 and not cuda:
         costs[TWO_RANKS] = measure_ours(bench, 2)
-    return costs | {peer: measure_peer(bench, peer) for peer in (STOCK, TUNED, BITSANDBYTES)}
+    return costs | {peer: measure_peer(bench, peer) for peer in PEERS}
 
 
 def compare(stage: int, *, cuda: bool) -> tuple[bool, dict[str, float]]:
@@ -116,7 +124,7 @@ def compare(stage: int, *, cuda: bool) -> tuple[bool, dict[str, float]]:
     growth = {name: (large[name].host_bytes - small[name].host_bytes) / added + on_device[name] for name in large}
     for name, cost in large.items():
         device = f" ({on_device[name]:.1f} on the device)" if cuda else ""
-        print(f"ZeRO-{stage}  {name:<26} {growth[name]:5.1f} bytes a parameter{device}  {cost.seconds:.3f} s a step")
+        print(f"ZeRO-{stage}  {name:<26} {growth[name]:5.1f} bytes per parameter{device}  {cost.seconds:.3f} s a step")
     verdicts = {
         f"{name}: {growth[name]:.2f} bytes, {growth[name] / growth[STOCK]:.2f} of stock (target {most})": growth[name]
         <= most
@@ -127,7 +135,7 @@ def compare(stage: int, *, cuda: bool) -> tuple[bool, dict[str, float]]:
         speed = large[peer].seconds / large[OURS].seconds
         verdicts[f"engine.step(): {speed:.2f} times as fast as with {peer} (target {least})"] = speed >= least
     workers = (large[ACCUMULATING].worker_bytes - small[ACCUMULATING].worker_bytes) / added
-    verdicts[f"A loader worker: {workers:.3f} bytes a parameter (target 0.05)"] = workers <= 0.05
+    verdicts[f"A loader worker: {workers:.3f} bytes per parameter (target 0.05)"] = workers <= 0.05
     return report(verdicts | phase_verdicts(large[OURS].phases)), growth
 
 
@@ -149,7 +157,7 @@ def draw(growths: dict[int, dict[str, float]], path: Path) -> None:
     for number, (stage, growth) in enumerate(growths.items()):
         places = [row - 0.4 + (number + 0.5) * height for row in range(len(names))]
         axes.bar_label(axes.barh(places, [growth[name] for name in names], height, label=f"ZeRO-{stage}"), fmt=" %.1f")
-    axes.set(yticks=range(len(names)), yticklabels=names, xlabel="Peak memory, bytes a parameter")
+    axes.set(yticks=range(len(names)), yticklabels=names, xlabel="Peak memory, bytes per parameter")
     axes.invert_yaxis()
     axes.legend(frameon=False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
@@ -158,7 +166,7 @@ def draw(growths: dict[int, dict[str, float]], path: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--stages", type=int, nargs="+", choices=[2, 3], default=[2, 3])
-    parser.add_argument("--chart", type=Path, help="draw the bytes a parameter into this file")
+    parser.add_argument("--chart", type=Path, help="draw the bytes per parameter into this file")
     parser.add_argument("--cuda", action="store_true", help="run on a GPU, and add its peak to the host's")
     parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
