@@ -19,6 +19,8 @@ from dstrainer.utils.logging import console_logging
 from dstrainer.utils.signals import StopSignals
 from dstrainer.version import __version__
 
+# A command's module has `add_arguments`, and either `run`, which takes the parsed options, or `run_words`, which parses
+# them itself. Its docstring is its help. It imports torch only when it runs, so that --help is quick.
 _COMMANDS = {
     name: importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
     for name in ("train", "plan", "export", "inspect", "doctor", "cache", "sample", "demo-data")
@@ -27,23 +29,22 @@ _COMMANDS = {
 
 class _Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """jsonargparse also calls this while it tries the members of a union type, and catches what it raises."""
+        """Raise instead of exiting. jsonargparse also calls this, and catches, while it tries a union's members."""
         raise ArgumentError(None, message) from ex
 
 
 def program() -> int:
-    """`main` for a process that ends with it."""
+    """The console script: `main`, for a process that ends with it."""
     StopSignals.ignore_afterwards = True
     return main()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    if arguments is None:
+        arguments = sys.argv[1:]
     # The deepspeed launcher puts --local_rank before the program's own arguments; the environment says the same.
-    words = [
-        word
-        for word in (sys.argv[1:] if arguments is None else arguments)
-        if not re.fullmatch(r"--local[-_]rank=\d+", word)
-    ]
+    words = [word for word in arguments if not re.fullmatch(r"--local[-_]rank=\d+", word)]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     make_hub_kernels_opt_in()
@@ -66,12 +67,14 @@ def command_parser(name: str) -> ArgumentParser:
 
 
 def _dispatch(words: list[str]) -> int:
-    name = words[0] if words else None
+    if not words:
+        raise UserError(f"A command is needed.\n{_overview()}")
+    name = words[0]
     if name in ("-h", "--help", "--version"):
         print(f"dstrainer {__version__}" if name == "--version" else _overview())
         return 0
     if name not in _COMMANDS:
-        raise UserError(f"{'A command is needed' if name is None else f'{name!r} is not a command'}.\n{_overview()}")
+        raise UserError(f"{name!r} is not a command.\n{_overview()}")
     parser = command_parser(name)
     if hasattr(_COMMANDS[name], "run_words"):
         # Commands that take train's options parse them themselves.

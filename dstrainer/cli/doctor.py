@@ -16,14 +16,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from dstrainer.distributed.hostfile import read_hostfile
-    from dstrainer.doctor.checks import examine
+    from dstrainer.doctor.checks import check_hosts
 
     if (arguments.timeout or 0) < 1 or not 0 < (arguments.master_port or 0) < 2**16:
         raise UserError("--timeout must be at least 1, and --master_port from 1 to 65535.")
     hostfile = read_hostfile(Path(arguments.hostfile).expanduser()) if arguments.hostfile else None
     failures = 0
-    for finding in examine(hostfile, arguments.output_dir or ".", arguments.master_port, arguments.timeout):
+    for finding in check_hosts(hostfile, arguments.output_dir or ".", arguments.master_port, arguments.timeout):
         print(finding, flush=True)
-        failures += finding.verdict == "FAIL"
+        if finding.verdict == "FAIL":
+            failures += 1
     print(f"{failures} problem(s) would stop a run." if failures else "Nothing here would stop a run.")
-    return int(failures > 0)
+    return 1 if failures else 0

@@ -20,21 +20,29 @@ _MAX_LINES_OF_REASONS = 8
 
 
 def parse_options(parser: ArgumentParser, words: list[str], aliases: Mapping[str, str] | None = None) -> Namespace:
-    known = [name for action in parser._actions for name in action.option_strings]
+    """Parse `words`, or raise a UserError. `aliases` maps other spellings of options to their names."""
+    aliases = aliases or {}
+    known: list[str] = []
+    for action in parser._actions:
+        known += action.option_strings
+
     prepared: list[str] = []
     files: list[str] = []
     remaining = iter(words)
     for word in remaining:
         name, sign, value = word.partition("=")
-        name = (aliases or {}).get(name, name)
+        name = aliases.get(name, name)
         if name == "--config" and name in known:
-            files.append(value if sign else next(remaining, ""))
-            sign, value = "=", _read_yaml(files[-1])
-        elif name.startswith("--") and not any(_is_or_extends(name, option, known) for option in known):
+            file = value if sign else next(remaining, "")
+            files.append(file)
+            prepared.append(f"--config={_read_yaml(file)}")
+            continue
+        if name.startswith("--") and not any(_is_or_extends(name, option, known) for option in known):
             nearest = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean {nearest[0]}?" if nearest else f"See {parser.prog} --help."
             raise UserError(f"{name} is not an option. {hint}")
         prepared.append(name + sign + value)
+
     _import_named_tasks(prepared)
     try:
         return parser.parse_args(prepared)
@@ -44,35 +52,46 @@ def parse_options(parser: ArgumentParser, words: list[str], aliases: Mapping[str
 
 
 def _import_named_tasks(words: list[str]) -> None:
-    """The parser knows a class by its short name only once it has been imported."""
+    """Import the video tasks that `words` name. The parser knows a class by its short name only after that."""
     for name in set(_TASK_NAME.findall(" ".join(words))) & tasks.VIDEO_TASKS.keys():
         getattr(tasks, name)
 
 
 def _is_or_extends(name: str, option: str, known: list[str]) -> bool:
-    """A class, a list or a mapping has options beneath it that the parser learns of only as it goes."""
+    """Whether `name` is that option, or may be one beneath it.
+
+    A class, a list or a mapping has options beneath it that the parser learns of only as it goes.
+    """
     is_group = any(other.startswith(f"{option}.") and not other.endswith(".help") for other in known)
     return name == option or (name.startswith(f"{option}.") and not is_group)
 
 
 def _condensed(message: str) -> str:
-    """jsonargparse's nested reasons, in the command line's terms."""
+    """Shorten jsonargparse's nested reasons, in the command line's terms where they are of a known kind."""
     keys = re.findall(r'Parser key "([\w.]+)"', message)
     option = ".".join(keys).replace("init_args.", "")
-    if option and (missing := re.search(r"arguments are required: (.*)", message)):
+    explanation = _explain_mistake(option, message) if option else None
+    return explanation or "\n".join(line[:300] for line in message.splitlines()[:_MAX_LINES_OF_REASONS])
+
+
+def _explain_mistake(option: str, message: str) -> str | None:
+    """One sentence for a missing option, an unknown one or a value of the wrong type; None for anything else."""
+    if missing := re.search(r"arguments are required: (.*)", message):
         return " and ".join(f"--{option}.{name}" for name in missing[1].split(", ")) + " must be given."
-    if option and (unknown := re.search(r"Option '(.*)' is not accepted", message)):
+    if unknown := re.search(r"Option '(.*)' is not accepted", message):
         return f"--{option}.{unknown[1]} is not an option. --{option}.help CLASS lists them."
     expected = re.search(r"(?:Subtypes: \[|Expected an? )(.*?)(?:, <class 'NoneType'>|\. Got value)", message)
-    if option and expected and (given := re.search(r"(?:Given|Got) value: (.*)", message)):
-        kind = re.sub(r"<class '(\w+)'>|typing\.Literal", r"\1", expected[1])
-        hint = " Write it as '[a, b]'." if kind.startswith(("tuple", "list")) else ""
-        return f"--{option} is {given[1][:100]}; it must be {'one of ' if kind[0] == '[' else 'of type '}{kind}.{hint}"
-    return "\n".join(line[:300] for line in message.splitlines()[:_MAX_LINES_OF_REASONS])
+    given = re.search(r"(?:Given|Got) value: (.*)", message)
+    if not expected or not given:
+        return None
+    kind = re.sub(r"<class '(\w+)'>|typing\.Literal", r"\1", expected[1])
+    requirement = f"one of {kind}" if kind.startswith("[") else f"of type {kind}"
+    hint = " Write it as '[a, b]'." if kind.startswith(("tuple", "list")) else ""
+    return f"--{option} is {given[1][:100]}; it must be {requirement}.{hint}"
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML lets the last of two equal keys win in silence, and takes 1e-3 for text."""
+    """Refuses a repeated key, and reads 1e-3 as a number. YAML lets the last key win, and takes 1e-3 for text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen = set()
@@ -92,13 +111,13 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node
 def _read_yaml(name: str) -> str:
     """The file's options as JSON text, which jsonargparse takes in place of a path."""
     text = read_config_text(Path(name).expanduser(), f"--config {name}")
-    too_deep = UserError(
+    too_large = UserError(
         f"--config {name} is nested more than {_MAX_DEPTH} deep or has more than {_MAX_VALUES} values."
     )
     try:
         options = yaml.load(text, _Loader)
     except RecursionError:
-        raise too_deep from None
+        raise too_large from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"--config {name}, line {line}: {error.problem}.") from None
@@ -106,15 +125,22 @@ def _read_yaml(name: str) -> str:
         raise UserError(f"--config {name} is not YAML: {error}") from None
     if not isinstance(options, dict):
         raise UserError(f"--config {name} must hold options by name, as --print_config writes them.")
-    # Level by level, since aliases let a short file stand for a huge tree.
+    if _is_too_large(options):
+        raise too_large
+    return json.dumps(options, ensure_ascii=False, default=str)
+
+
+def _is_too_large(options: dict) -> bool:
+    """Whether the tree is too deep or too wide. Measured level by level: with aliases a short file is a huge tree."""
     level: list[object] = [options]
     for _ in range(_MAX_DEPTH):
-        containers = [
-            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
-        ]
-        if sum(map(len, containers)) > _MAX_VALUES:
-            raise too_deep
-        level = [value for container in containers for value in container]
-    if level:
-        raise too_deep
-    return json.dumps(options, ensure_ascii=False, default=str)
+        next_level: list[object] = []
+        for value in level:
+            if isinstance(value, dict):
+                next_level += value.values()
+            elif isinstance(value, list):
+                next_level += value
+            if len(next_level) > _MAX_VALUES:
+                return True
+        level = next_level
+    return bool(level)

@@ -12,7 +12,8 @@ from dstrainer.errors import UserError
 from dstrainer.utils.logging import console_logging
 from dstrainer.utils.sizes import parse_size
 
-_MOST_RANKS = 1 << 20
+_MAX_RANKS = 1 << 20
+# The type, default and help of each option that train does not have.
 _OWN_OPTIONS = {
     "--ranks": (int, 1, "Ranks in the whole job, one for each GPU."),
     "--ranks_per_node": (int | None, None, "Ranks that share a host's memory; by default all of them."),
@@ -36,24 +37,28 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run_words(parser: ArgumentParser, words: list[str]) -> int:
     options, config, _ = train.parse_job(parser, words)
     ranks, per_node = _ranks(options)
-    memory = [parse_size(name, options[name]) for name in ("device_memory", "host_memory")]
-    if options.accelerator == "cpu" and memory[0]:
+    device_memory = parse_size("device_memory", options.device_memory)
+    host_memory = parse_size("host_memory", options.host_memory)
+    if options.accelerator == "cpu" and device_memory:
         raise UserError("With --accelerator cpu the host's memory is the only one: leave out --device_memory.")
     # What a task or a library prints must not get into the JSON.
     with redirect_stdout(sys.stderr), console_logging(speak=True):
         from dstrainer.plan.planner import Hardware, make_plan
         from dstrainer.plan.report import as_text, describe, without_options
 
-        plan = make_plan(options.task, config, Hardware(ranks, per_node, options.accelerator, *memory))
+        hardware = Hardware(ranks, per_node, options.accelerator, device_memory, host_memory)
+        plan = make_plan(options.task, config, hardware)
         description = describe(plan, without_options(words, _OWN_OPTIONS, flags=["--json"]))
     print(json.dumps(description, indent=2) if options.json else as_text(description))
     return 0
 
 
 def _ranks(options: Namespace) -> tuple[int, int]:
-    ranks, per_node = options.ranks, options.ranks if options.ranks_per_node is None else options.ranks_per_node
-    if not 1 <= (ranks or 0) <= _MOST_RANKS:
-        raise UserError(f"--ranks is {ranks}; it must be from 1 to {_MOST_RANKS:,}.")
+    """The number of ranks in the job, and on one node."""
+    ranks = options.ranks
+    per_node = ranks if options.ranks_per_node is None else options.ranks_per_node
+    if not 1 <= (ranks or 0) <= _MAX_RANKS:
+        raise UserError(f"--ranks is {ranks}; it must be from 1 to {_MAX_RANKS:,}.")
     if per_node < 1 or ranks % per_node:
         raise UserError(f"--ranks_per_node is {per_node}; it must divide --ranks, which is {ranks}.")
     return ranks, per_node

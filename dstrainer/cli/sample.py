@@ -37,25 +37,23 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run_words(parser: ArgumentParser, words: list[str]) -> int:
     require_video_extra("dstrainer sample")
-    changes, others, remaining = [], [], iter(words)
-    for word in remaining:
-        if word.startswith("--task."):
-            changes.append(word if "=" in word else f"{word}={next(remaining, '')}")
-        else:
-            others.append(word)
-    first = parse_options(parser, others)
-    export, out = Path(first.export).expanduser(), Path(first.out).expanduser()
-    if out.suffix.lower() != ".mp4" or out.exists():
-        raise UserError(f"{out} {'exists' if out.exists() else 'does not end in .mp4'}. Give the name of a new .mp4.")
+    # The task's options can be parsed only once the export has said which task it is.
+    task_words, other_words = _split_task_options(words)
+    paths = parse_options(parser, other_words)
+    export = Path(paths.export).expanduser()
+    out = Path(paths.out).expanduser()
+    if out.exists():
+        raise UserError(f"{out} exists. Give the name of a new .mp4.")
+    if out.suffix.lower() != ".mp4":
+        raise UserError(f"{out} does not end in .mp4. Give the name of a new .mp4.")
 
     from dstrainer.data.video.encode import as_mp4
     from dstrainer.tasks.video.options import Request
     from dstrainer.tasks.video.sample_from_export import described_task, generate_from
     from dstrainer.utils.atomic_files import write_atomically
 
-    options = parser.instantiate(
-        parse_options(parser, [f"--task={json.dumps(described_task(export))}", *changes, *others])
-    )
+    exported_task = f"--task={json.dumps(described_task(export))}"
+    options = parser.instantiate(parse_options(parser, [exported_task, *task_words, *other_words]))
     request = Request(**{name: options[name] for name in ("prompt", "seed", *_INPUTS)})
     with console_logging(speak=True):
         for number, (name, video) in enumerate(generate_from(options.task, export, request).items()):
@@ -68,6 +66,22 @@ def run_words(parser: ArgumentParser, words: list[str]) -> int:
     return 0
 
 
+def _split_task_options(words: list[str]) -> tuple[list[str], list[str]]:
+    """The --task.NAME options, each as one word with its value, and all other words."""
+    task_words = []
+    other_words = []
+    remaining = iter(words)
+    for word in remaining:
+        if not word.startswith("--task."):
+            other_words.append(word)
+        elif "=" in word:
+            task_words.append(word)
+        else:
+            task_words.append(f"{word}={next(remaining, '')}")
+    return task_words, other_words
+
+
 def _free_name(wanted: Path) -> Path:
+    """`wanted`, with a number added if it exists."""
     numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(2))
     return next(path for path in chain([wanted], numbered) if not path.exists())

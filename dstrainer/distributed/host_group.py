@@ -1,4 +1,4 @@
-"""Host-side agreement between ranks."""
+"""Collectives over Python values, on the host."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from dstrainer.errors import TrainingError, UserError
 T = TypeVar("T")
 
 # Ranks wait here while one of them exports a large model. Noticing a dead peer is Heartbeat's job.
-_PATIENCE = timedelta(hours=6)
+_COLLECTIVE_TIMEOUT = timedelta(hours=6)
 
 
 class HostGroup:
@@ -22,8 +22,8 @@ class HostGroup:
     def __init__(self) -> None:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
-        self.group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        self._meetings = 0
+        self.group: Any = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
+        self._timed_barriers = 0
 
     @property
     def is_main(self) -> bool:
@@ -35,6 +35,7 @@ class HostGroup:
         return dist.distributed_c10d._get_process_group_store(self.group)
 
     def all_gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.group)
         return values
@@ -46,7 +47,7 @@ class HostGroup:
         return values
 
     def broadcast(self, value: T, rank: int = 0) -> T:
-        """That rank's value."""
+        """That rank's value, on every rank."""
         box = [value]
         dist.broadcast_object_list(box, src=rank, group=self.group)
         return box[0]
@@ -55,17 +56,22 @@ class HostGroup:
         dist.barrier(self.group)
 
     def all_arrive_within(self, seconds: float) -> bool:
-        """Through the store, so that it is safe while other ranks wait in a collective. All get the same answer."""
-        self._meetings += 1
-        arrived, verdict = f"arrived-{self._meetings}", f"verdict-{self._meetings}"
+        """Whether all ranks call this in time. All get the same answer.
+
+        It goes through the store, so it is safe while other ranks wait in a collective.
+        """
+        self._timed_barriers += 1
+        arrived = f"arrived-{self._timed_barriers}"
+        verdict = f"verdict-{self._timed_barriers}"
         store = self.store
         store.add(arrived, 1)
         all_came = await_count(store, arrived, self.size, seconds)
+        # The first rank to decide does so for all.
         return bool(store.compare_set(verdict, "", "all" if all_came else "some") == b"all")
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
-        """A block without collectives whose known errors, on any rank, are raised on all."""
+        """Raise on all ranks a known error that any rank meets in the block, which must have no collectives."""
         error: Exception | None = None
         try:
             yield

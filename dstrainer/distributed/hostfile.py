@@ -1,5 +1,6 @@
 """Hostfiles, and the environment that goes to their hosts. launch/hostfile.sh runs this module for both."""
 
+import codecs
 import os
 import re
 import shlex
@@ -10,13 +11,15 @@ from pathlib import Path
 from dstrainer.errors import UserError
 from dstrainer.utils.text_encoding import read_config_text
 
-MAX_HOSTS, MAX_SLOTS = 1024, 1024
+MAX_HOSTS = 1024
+MAX_SLOTS = 1024
 
 _ENTRY = re.compile(r"(?P<name>\S+)\s+slots\s*=\s*(?P<slots>[0-9]{1,9})(\s+max[-_]slots\s*=\s*[0-9]+)?", re.IGNORECASE)
 # Nothing that ssh takes for an option, or pdsh for a list of hosts.
 _NAME = re.compile(r"(\w[\w.-]*@)?\w[\w.-]*", re.ASCII)
 # What DeepSpeed's launcher looks for at the start of each line.
 _DEEPSPEED_ENTRY = re.compile(r"(\S+)\s+slots=\d")
+# The environment variables that other hosts get from this one.
 _CARRIED = re.compile(
     r"PATH|LD_LIBRARY_PATH|CUDA_HOME|USE_HUB_KERNELS|PYTHON\w+|(?i:https?_proxy|no_proxy)"
     r"|(DSTRAINER|DEEPSPEED|DS|TORCH|PYTORCH|NCCL|GLOO|UCX|FI|OMP|MKL|HF|TRANSFORMERS|TOKENIZERS|WANDB|AWS|FSSPEC)_\w+",
@@ -39,17 +42,17 @@ class Hostfile:
 
 
 def read_hostfile(path: Path) -> Hostfile:
+    """Parse and check a hostfile, whose lines read `node1 slots=8`."""
     lines = read_config_text(path, f"The hostfile {path}").split("\n")
     hosts: dict[str, Host] = {}
     objections = []
-    # A pipe has been used up, and DeepSpeed would not take it for a hostfile anyway.
-    head = path.read_bytes()[:4] if path.is_file() else b""
-    if head.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")) or b"\0" in head:
+    if _is_utf16_or_has_bom(path):
         objections.append(
             f"{path}, line 1: the file is UTF-16 or starts with a byte order mark. Save it as plain UTF-8."
         )
     for number, line in enumerate(lines, 1):
-        if not (entry := line.partition("#")[0].strip()):
+        entry = line.partition("#")[0].strip()
+        if not entry:
             continue
         where = f"{path}, line {number}"
         host = _parse_entry(entry, number, where)
@@ -65,10 +68,20 @@ def read_hostfile(path: Path) -> Hostfile:
     return Hostfile(list(hosts.values()), objections)
 
 
+def _is_utf16_or_has_bom(path: Path) -> bool:
+    # A pipe has been used up, and DeepSpeed would not take it for a hostfile anyway.
+    if not path.is_file():
+        return False
+    head = path.read_bytes()[:4]
+    return head.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head
+
+
 def _parse_entry(entry: str, number: int, where: str) -> Host:
-    if not (found := _ENTRY.fullmatch(entry)):
+    found = _ENTRY.fullmatch(entry)
+    if not found:
         raise UserError(f"{where}: {entry[:80]!r} is not a host and its number of GPUs. Write it as 'node1 slots=8'.")
-    name, slots = found["name"], int(found["slots"])
+    name = found["name"]
+    slots = int(found["slots"])
     if not _NAME.fullmatch(name):
         raise UserError(
             f"{where}: {name[:80]!r} is not one host's name or IPv4 address. Give each host a line of its own, and "
@@ -90,8 +103,11 @@ def shell_preamble() -> str:
 
 
 def _deepspeed_exports(path: Path) -> list[str]:
+    """The variables of a .deepspeed_env file, if there is one, as lines of bash."""
+    if not path.is_file():
+        return []
     exports = []
-    for number, line in enumerate(read_config_text(path, str(path)).split("\n") if path.is_file() else [], 1):
+    for number, line in enumerate(read_config_text(path, str(path)).split("\n"), 1):
         if found := re.fullmatch(r"\s*(?:export\s+)?([A-Za-z_]\w*)\s*=(.*)", line, re.ASCII):
             # In double quotes as DeepSpeed has it, so that PATH=$PATH:/opt/bin means the same.
             exports.append(f'export {found[1]}="{found[2].strip()}"')
@@ -104,7 +120,8 @@ def main(words: list[str]) -> int:
     """With a hostfile, print it as DeepSpeed wants it; without, print the preamble."""
     try:
         if words:
-            print(*(f"{host.name} slots={host.slots}" for host in read_hostfile(Path(words[0])).hosts), sep="\n")
+            for host in read_hostfile(Path(words[0])).hosts:
+                print(f"{host.name} slots={host.slots}")
         else:
             sys.stdout.buffer.write(os.fsencode(shell_preamble()))
     except UserError as error:

@@ -24,6 +24,8 @@ _MPI_VARIABLES = (
 
 @dataclass(frozen=True)
 class Placement:
+    """This process's rank and the number of ranks, in the whole job and on its node."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -31,7 +33,7 @@ class Placement:
 
     @classmethod
     def from_environment(cls) -> "Placement":
-        """From the variables of deepspeed, torchrun, mpirun or srun; a process without any is alone."""
+        """Read the variables of deepspeed, torchrun, mpirun or srun; a process without any is alone."""
         env = os.environ
         if "RANK" in env and "WORLD_SIZE" in env:
             local_size = env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1
@@ -42,15 +44,18 @@ class Placement:
                 return cls(*(int(env[name]) for name in names))
         # A batch script has SLURM_PROCID too, but only srun's tasks have the step's size.
         if "SLURM_STEP_NUM_TASKS" in env:
-            rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
+            rank = int(env["SLURM_PROCID"])
+            size = int(env["SLURM_STEP_NUM_TASKS"])
             return cls(rank, size, int(env["SLURM_LOCALID"]), _slurm_tasks_on_this_node())
         return cls()
 
 
 def _slurm_tasks_on_this_node() -> int:
-    """Slurm writes 8, 8, 8 and 4 tasks as 8(x3),4."""
+    """This node's entry in Slurm's list, which writes 8, 8, 8 and 4 tasks as 8(x3),4."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    counts = []
+    for tasks, nodes in runs:
+        counts += [int(tasks)] * int(nodes or 1)
     return counts[int(os.environ.get("SLURM_NODEID", 0))] if counts else 1
 
 
@@ -62,9 +67,7 @@ def launchers() -> dict[psutil.Process, str]:
     with suppress(psutil.Error):
         for ancestor in psutil.Process().parents():
             words = ancestor.cmdline()
-            is_python = bool(words) and PurePath(words[0]).name.startswith("python")
-            operands = [PurePath(word).name for word in words[1:] if not word.startswith("-")]
-            program = operands[0] if is_python and operands else ancestor.name()
+            program = _program_name(ancestor, words)
             if program in _LAUNCHERS or (under_pdsh and program.startswith("sshd")):
                 found[ancestor] = program
             # pdsh has sshd start DeepSpeed's launcher for the node, through `sh -c`.
@@ -72,7 +75,17 @@ def launchers() -> dict[psutil.Process, str]:
     return found
 
 
+def _program_name(process: psutil.Process, words: list[str]) -> str:
+    """The script or module that a Python process runs, or the name of any other. `words` are its command line."""
+    if words and PurePath(words[0]).name.startswith("python"):
+        for word in words[1:]:
+            if not word.startswith("-"):
+                return PurePath(word).name
+    return process.name()
+
+
 def departed_launcher() -> str | None:
+    """The name of a launcher of this rank that has ended, if any has."""
     for process, program in launchers().items():
         with suppress(psutil.NoSuchProcess):
             # Asked for the status too, since one that nobody has waited for still counts as running.
@@ -83,7 +96,7 @@ def departed_launcher() -> str | None:
 
 
 def await_count(store: Any, key: str, count: int, seconds: float) -> bool:
-    """Whether the store's counter gets there in time."""
+    """Wait for the store's counter `key` to reach `count`, and return whether it did within `seconds`."""
     deadline = time.monotonic() + seconds
     while store.add(key, 0) < count:
         if time.monotonic() > deadline:

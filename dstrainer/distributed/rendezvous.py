@@ -19,30 +19,32 @@ from dstrainer.distributed.heartbeat import deadline
 from dstrainer.distributed.launcher import Placement, await_count
 from dstrainer.errors import UserError
 
-# Hosts start at different times, and import at different speeds.
-_TIMEOUTS_TO_ARRIVE = 5
-_MOST_MINUTES = 20_000
+# Times --peer_timeout. Hosts start at different times, and import at different speeds.
+_JOIN_TIMEOUT_FACTOR = 5
+_MAX_TIMEOUT_MINUTES = 20_000
 
 
 def start_process_group(
     placement: Placement, backend: str, device: torch.device, timeout: timedelta, peer_timeout: float
 ) -> None:
-    """`timeout` is that of a collective."""
+    """Join torch's default process group. `timeout` is that of a collective."""
     # Unless it is told, NCCL guesses a rank's device from its number, and a wrong guess hangs the first barrier.
     join = partial(dist.init_process_group, backend, device_id=None if device.type == "cpu" else device)
     if placement.size == 1:
         # A lone process needs no port, so any number of them can run side by side.
         join(store=dist.HashStore(), rank=0, world_size=1)
         return
-    address, port = _meeting_place(placement)
-    if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := _interface_for_gloo(address, port)):
-        os.environ["GLOO_SOCKET_IFNAME"] = interface
-    seconds = _TIMEOUTS_TO_ARRIVE * peer_timeout
-    complaint = (
-        f"error: rank {placement.rank} has waited {seconds:g} s ({_TIMEOUTS_TO_ARRIVE} times --peer_timeout) for all "
+    address, port = _master_address_and_port(placement)
+    if "GLOO_SOCKET_IFNAME" not in os.environ:
+        interface = _interface_for_gloo(address, port)
+        if interface:
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+    seconds = _JOIN_TIMEOUT_FACTOR * peer_timeout
+    message = (
+        f"error: rank {placement.rank} has waited {seconds:g} s ({_JOIN_TIMEOUT_FACTOR} times --peer_timeout) for all "
         f"{placement.size} ranks to meet at {address}:{port}. Check the hosts with `dstrainer doctor --hostfile`."
     )
-    with deadline(seconds, complaint):
+    with deadline(seconds, message):
         store = _open_store(placement, port, timeout)
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             store = dist.PrefixStore(_name_this_attempt(store, placement), store)
@@ -50,19 +52,21 @@ def start_process_group(
 
 
 def collective_timeout() -> timedelta:
+    """How long a collective may take, from DeepSpeed's own variable."""
     minutes = os.environ.get("DEEPSPEED_TIMEOUT", "30")
-    if not minutes.isdecimal() or not 0 < int(minutes) <= _MOST_MINUTES:
-        raise UserError(f"DEEPSPEED_TIMEOUT is {minutes!r}; it must be from 1 to {_MOST_MINUTES} whole minutes.")
+    if not minutes.isdecimal() or not 0 < int(minutes) <= _MAX_TIMEOUT_MINUTES:
+        raise UserError(f"DEEPSPEED_TIMEOUT is {minutes!r}; it must be from 1 to {_MAX_TIMEOUT_MINUTES} whole minutes.")
     return timedelta(minutes=int(minutes))
 
 
-def _meeting_place(placement: Placement) -> tuple[str, int]:
-    """mpirun and srun name none, so it is worked out, and left in the variables that torch reads."""
+def _master_address_and_port(placement: Placement) -> tuple[str, int]:
+    """Where the ranks meet. mpirun and srun do not say, so it is worked out and put in the variables torch reads."""
     env = os.environ
     if "MASTER_ADDR" not in env:
         env["MASTER_ADDR"] = _address_of_rank_0(placement)
     # Two jobs of Slurm may share a node.
-    env.setdefault("MASTER_PORT", str(20000 + int(env["SLURM_JOB_ID"]) % 10000 if "SLURM_JOB_ID" in env else 29500))
+    default_port = 20000 + int(env["SLURM_JOB_ID"]) % 10000 if "SLURM_JOB_ID" in env else 29500
+    env.setdefault("MASTER_PORT", str(default_port))
     return env["MASTER_ADDR"], int(env["MASTER_PORT"])
 
 
@@ -73,7 +77,8 @@ def _address_of_rank_0(placement: Placement) -> str:
         is_from_srun = os.environ.get("SLURM_STEP_NUM_TASKS") == str(placement.size)
         with suppress(OSError, subprocess.SubprocessError):
             command = ["scontrol", "show", "hostnames", nodes if is_from_srun else os.environ["SLURM_JOB_NODELIST"]]
-            return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.split()[0]
+            result = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
+            return result.stdout.split()[0]
     raise UserError(
         f"{placement.size} ranks on several hosts were started without MASTER_ADDR. Set it to rank 0's host: with "
         "mpirun's -x MASTER_ADDR=HOST, in .deepspeed_env, or in each host's environment."
@@ -93,8 +98,9 @@ def _open_store(placement: Placement, port: int, timeout: timedelta) -> Any:
 
 
 def _name_this_attempt(store: Any, placement: Placement) -> str:
-    """torchrun's store outlives a restart, with the old ranks' addresses in it, and nodes count restarts differently.
+    """Agree with the other ranks on a key prefix that no earlier attempt of this job has used.
 
+    torchrun's store outlives a restart, with the old ranks' addresses in it, and nodes count restarts differently.
     An attempt is complete only when all its ranks have joined, so one that is complete without this rank is old.
     """
     if placement.rank == 0:
@@ -116,7 +122,10 @@ def _name_this_attempt(store: Any, placement: Placement) -> str:
 
 
 def _interface_for_gloo(address: str, port: int) -> str | None:
-    """gloo offers its peers the address of the host's name, which Debian and Ubuntu map to the loopback interface."""
+    """The network interface that leads to rank 0, if gloo would not find it by itself.
+
+    gloo offers its peers the address of the host's name, which Debian and Ubuntu map to the loopback interface.
+    """
     with suppress(OSError):
         if not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback:
             return None
@@ -128,5 +137,7 @@ def _interface_for_gloo(address: str, port: int) -> str | None:
             own = probe.getsockname()[0]
     except OSError:
         return None
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, addresses in interfaces if own in (each.address for each in addresses)), None)
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == own for each in addresses):
+            return name
+    return None

@@ -15,6 +15,7 @@ from dstrainer.errors import UserError
 from dstrainer.utils.atomic_files import claim
 from dstrainer.utils.host_memory import host_limit
 
+# Marks an answer among whatever else the login shell and the libraries print.
 PREFIX = "dstrainer-probe "
 ALL_REDUCE_BYTES = 1 << 25
 _PACKAGES = ("dstrainer", "torch", "deepspeed", "transformers", "bitsandbytes", "safetensors")
@@ -29,24 +30,35 @@ def _describe_host() -> dict[str, Any]:
     from dstrainer.zero import accelerator
 
     try:
-        found = {"kernel": kernel.instruction_set()}
+        kernel_report = {"kernel": kernel.instruction_set()}
     except UserError as error:
-        found = {"kernel_error": str(error)}
+        kernel_report = {"kernel_error": str(error)}
+    versions = {name: metadata.version(name) for name in _PACKAGES}
+    memory, _ = host_limit(0)
     return {
-        "versions": {"Python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES},
+        "versions": {"Python": platform.python_version(), **versions},
         "devices": accelerator.device_count(),
-        **found,
-        "memory": host_limit(0)[0],
-        "address": [*os.environ.get("SSH_CONNECTION", "").split()[2:3], "127.0.0.1"][0],
+        **kernel_report,
+        "memory": memory,
+        "address": _own_address(),
     }
 
 
+def _own_address() -> str:
+    """The address at which ssh reached this host."""
+    # The client's address and port, then the server's.
+    connection = os.environ.get("SSH_CONNECTION", "").split()
+    return connection[2] if len(connection) > 2 else "127.0.0.1"
+
+
 def _describe_disk(marker: Path, host: str) -> dict[str, Any]:
-    """Hosts that share the disk report the same `disk`: the host that came first."""
+    """Report on the disk. Hosts that share it report the same `disk`: the first of them to claim the marker."""
     try:
         claim(marker, host)
+        # The first host may not have written its name yet.
         for _ in range(100):
-            if first := marker.read_text(encoding="utf-8"):
+            first = marker.read_text(encoding="utf-8")
+            if first:
                 break
             time.sleep(0.05)
         return {"disk": first, "free": shutil.disk_usage(marker.parent).free}
@@ -61,7 +73,8 @@ def _time_all_reduce(timeout: float) -> float:
     from dstrainer.zero import accelerator
 
     accelerator.join_job(timeout)
-    values, seconds = torch.empty(ALL_REDUCE_BYTES // 4, device=accelerator.device()), []
+    values = torch.empty(ALL_REDUCE_BYTES // 4, device=accelerator.device())
+    seconds = []
     for _ in range(3):
         started = time.perf_counter()
         dist.all_reduce(values.fill_(1))
@@ -75,7 +88,8 @@ def _time_all_reduce(timeout: float) -> float:
 
 def _main(host: str, output_dir: str, token: str, timeout: str) -> None:
     folder = Path(output_dir).expanduser().absolute()
-    marker = next(each for each in (folder, *folder.parents) if each.exists()) / f".doctor-{token}"
+    nearest_existing = next(each for each in (folder, *folder.parents) if each.exists())
+    marker = nearest_existing / f".doctor-{token}"
     try:
         _answer(_describe_host() | _describe_disk(marker, host))
         request = sys.stdin.readline()

@@ -1,4 +1,4 @@
-"""A conversation with the probe on one host."""
+"""Start the probe on one host, and exchange lines with it."""
 
 import json
 import os
@@ -19,34 +19,32 @@ SSH_FAILED = 255
 
 
 class SshSession:
-    """Through ssh, with the environment that launch/hostfile.sh carries; or on this host if `host` is None."""
+    """A running probe: through ssh, with the environment that launch/hostfile.sh carries, or here if `host` is None."""
 
     def __init__(self, host: str | None, output_dir: str, token: str, timeout: int) -> None:
         self.name = host or "this host"
         probe = [sys.executable, "-m", "dstrainer.doctor.probe", self.name, output_dir, token, str(timeout)]
-        options = ["BatchMode=yes", f"ConnectTimeout={timeout}", f"ServerAliveInterval={timeout}"]
-        ssh = ["ssh", *(f"-o{option}" for option in options), *shlex.split(os.environ.get("PDSH_SSH_ARGS_APPEND", ""))]
-        preamble = f"{shell_preamble()}exec {shlex.join(probe)}" if host else ""
+        script = f"{shell_preamble()}exec {shlex.join(probe)}" if host else ""
         self._process = subprocess.Popen(
-            [*ssh, host, "bash", "-s"] if host else probe,
+            _remote_shell(host, timeout) if host else probe,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
         self._answers: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._last_lines: deque[str] = deque(maxlen=2)
-        threading.Thread(target=self._listen, daemon=True).start()
-        if preamble:
-            self.say(preamble)
+        threading.Thread(target=self._read_output, daemon=True).start()
+        if script:
+            self.send(script)
 
-    def say(self, line: str) -> None:
+    def send(self, line: str) -> None:
         assert self._process.stdin is not None
         with suppress(OSError):
             self._process.stdin.write(os.fsencode(f"{line}\n"))
             self._process.stdin.flush()
 
-    def answer(self, deadline: float) -> dict[str, Any] | None:
-        """None if the probe has ended, or is silent until the deadline."""
+    def receive(self, deadline: float) -> dict[str, Any] | None:
+        """The probe's next answer, or None if it has ended or is silent until the deadline."""
         try:
             return self._answers.get(timeout=max(0.0, deadline - time.monotonic()))
         except queue.Empty:
@@ -54,11 +52,15 @@ class SshSession:
 
     @property
     def status(self) -> int | None:
+        """The exit status, or None while it runs."""
         return self._process.poll()
 
     @property
-    def last_words(self) -> str:
-        return " ".join(self._last_lines)[-400:] if self.status is not None else "no answer within --timeout"
+    def failure_reason(self) -> str:
+        """Why no answer came: the probe's last output if it has ended."""
+        if self.status is None:
+            return "no answer within --timeout"
+        return " ".join(self._last_lines)[-400:]
 
     def close(self) -> None:
         assert self._process.stdin is not None
@@ -68,11 +70,19 @@ class SshSession:
             self._process.wait(2)
         self._process.kill()
 
-    def _listen(self) -> None:
+    def _read_output(self) -> None:
         for raw in self._process.stdout or ():
-            if (line := raw.decode(errors="replace").strip()).startswith(PREFIX):
+            line = raw.decode(errors="replace").strip()
+            if line.startswith(PREFIX):
                 self._answers.put(json.loads(line.removeprefix(PREFIX)))
             elif line:
                 self._last_lines.append(line)
         self._process.wait()
         self._answers.put(None)
+
+
+def _remote_shell(host: str, timeout: int) -> list[str]:
+    """The command for a bash on `host` that reads its script from stdin."""
+    options = ["-oBatchMode=yes", f"-oConnectTimeout={timeout}", f"-oServerAliveInterval={timeout}"]
+    user_options = shlex.split(os.environ.get("PDSH_SSH_ARGS_APPEND", ""))
+    return ["ssh", *options, *user_options, host, "bash", "-s"]

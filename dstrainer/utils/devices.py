@@ -24,14 +24,16 @@ def to_device(value: Any, device: torch.device) -> Any:
         return value.to(device)
     if isinstance(value, list | tuple):
         parts = [to_device(part, device) for part in value]
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+        is_namedtuple = hasattr(value, "_fields")
+        return type(value)(*parts) if is_namedtuple else type(value)(parts)
     if isinstance(value, MutableMapping):
         moved = copy.copy(value)
         moved.update({key: to_device(part, device) for key, part in value.items()})
         return moved
     if is_dataclass(value) and not isinstance(value, type):
-        twin = copy.copy(value)
-        for each in fields(value):
-            object.__setattr__(twin, each.name, to_device(getattr(value, each.name), device))
-        return twin
+        instance = copy.copy(value)
+        for field in fields(value):
+            # The class may be frozen.
+            object.__setattr__(instance, field.name, to_device(getattr(value, field.name), device))
+        return instance
     return value

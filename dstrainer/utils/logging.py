@@ -11,7 +11,7 @@ from tqdm import tqdm
 _ROOT = logging.getLogger("dstrainer")
 
 
-class _Console(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     """Writes above the progress bar. A record with `file_only` is one that the bar shows in its own way."""
 
     def __init__(self, *, spare_stdout: bool) -> None:
@@ -31,8 +31,8 @@ class _Console(logging.Handler):
             pass
 
 
-class _File(logging.FileHandler):
-    """On a full disk it loses lines in silence, and leaves the report to the writes that matter."""
+class _FileHandler(logging.FileHandler):
+    """A log file that drops lines in silence on a full disk, and leaves the report to the writes that matter."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):
@@ -55,21 +55,27 @@ def _attached(handler: logging.Handler) -> Iterator[None]:
 
 @contextmanager
 def console_logging(*, speak: bool, spare_stdout: bool = False) -> Iterator[None]:
-    """Ranks would all say the same, so only one speaks. A command whose output is data spares stdout."""
-    before = _ROOT.level, _ROOT.propagate
+    """Print dstrainer's messages during the block.
+
+    Without `speak`, only errors are printed, since ranks would all say the same. With `spare_stdout`, everything goes
+    to stderr, for a command whose output is data.
+    """
+    previous_level = _ROOT.level
+    previous_propagate = _ROOT.propagate
     _ROOT.setLevel(logging.INFO if speak else logging.ERROR)
     _ROOT.propagate = False
     try:
-        with _attached(_Console(spare_stdout=spare_stdout)):
+        with _attached(_ConsoleHandler(spare_stdout=spare_stdout)):
             yield
     finally:
-        _ROOT.setLevel(before[0])
-        _ROOT.propagate = before[1]
+        _ROOT.setLevel(previous_level)
+        _ROOT.propagate = previous_propagate
 
 
 @contextmanager
 def file_logging(path: Path) -> Iterator[None]:
-    handler = _File(path, encoding="utf-8", errors="backslashreplace", delay=True)
+    """Append dstrainer's messages to `path` during the block, and the error that ends it, if one does."""
+    handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace", delay=True)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     with _attached(handler):
         try:

@@ -13,6 +13,7 @@ def derive_seed(*place: int | str) -> int:
 
 
 def seed_host(*place: int | str) -> None:
+    """Seed Python's, NumPy's and torch's CPU generators from `place`."""
     seed = derive_seed(*place)
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -20,6 +21,7 @@ def seed_host(*place: int | str) -> None:
 
 
 def seed_host_and_device(*place: int | str) -> None:
+    """Seed the accelerator's generators from `place`, as well as the host's."""
     seed_host(*place)
     if torch.accelerator.is_available():
         torch.manual_seed(derive_seed(*place))

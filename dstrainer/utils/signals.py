@@ -14,7 +14,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 class StopSignals:
     """While entered, notes a stop signal instead of dying of it. A second Ctrl-C interrupts at once.
 
-    A watch within another shares its signals, and leaves the handlers to it.
+    A nested instance shares the outermost one's `received`, and leaves the handlers to it.
     """
 
     # Set by a process that ends with its run: a signal that another rank got first must not fail a saved run.
@@ -33,8 +33,9 @@ class StopSignals:
             StopSignals._outermost = self
             for number in STOP_SIGNALS:
                 # Under nohup the run is meant to outlive its terminal.
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                    self._previous[number] = signal.signal(number, self._note)
+                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                    continue
+                self._previous[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -45,7 +46,7 @@ class StopSignals:
         if StopSignals._outermost is self:
             StopSignals._outermost = None
 
-    def _note(self, number: int, frame: object) -> None:
+    def _handle(self, number: int, frame: object) -> None:
         if number == signal.SIGINT and number in self.received:
             raise KeyboardInterrupt
         self.received.append(signal.Signals(number))
@@ -53,7 +54,10 @@ class StopSignals:
 
 @contextmanager
 def stop_signals_blocked() -> Iterator[None]:
-    """Processes started here inherit the mask, so a signal to the whole job leaves them to feed its last step."""
+    """Block the stop signals in this thread.
+
+    Processes started in the block inherit the mask, so a signal to the whole job leaves them to feed its last step.
+    """
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         # Starting the tracker unblocks TERM and INT again.

@@ -17,7 +17,7 @@ _SERIAL_NUMBERS = count()
 
 
 class EventFile:
-    """A failed write ends the file with a warning, since the run does not depend on it."""
+    """A new event file in `folder`. A failed write ends it with a warning, since the run does not depend on it."""
 
     def __init__(self, folder: Path) -> None:
         # TensorBoard reads a folder's files in the order of their names.
@@ -27,6 +27,7 @@ class EventFile:
         self._append(Event(file_version="brain.Event:2"))
 
     def hide_earlier_events(self, from_step: int) -> None:
+        """Have TensorBoard drop what earlier files logged from that step on, as after a resume."""
         self._append(Event(step=from_step, session_log=SessionLog(status=SessionLog.START)))
 
     def add(self, step: int, values: list[Summary.Value]) -> None:

@@ -12,7 +12,7 @@ from cases import RunLog, words
 from dstrainer import UserError
 from dstrainer.distributed.hostfile import read_hostfile
 from dstrainer.distributed.launcher import Placement
-from dstrainer.doctor.checks import of_host
+from dstrainer.doctor.checks import check_host
 from hosts import wait_until
 from probes import probe
 from toy_task import TOY
@@ -136,6 +136,6 @@ def test_doctor_alone_finds_nothing_wrong_here(tmp_path):
 
 def test_doctor_gives_a_remedy_for_other_versions_and_too_many_slots():
     first = {"versions": {"torch": "2.13"}, "devices": 8, "kernel": "avx2", "memory": 2**40, "free": 2**40}
-    findings = of_host("b", 8, first | {"versions": {"torch": "2.12"}, "devices": 4}, first)
+    findings = check_host("b", 8, first | {"versions": {"torch": "2.12"}, "devices": 4}, first)
     versions, slots = (finding.remedy for finding in findings if finding.verdict == "FAIL")
     assert "torch 2.13" in versions and "slots=4" in slots
