@@ -35,7 +35,8 @@ def train(optimizer, seeds, scheduler=None):
 
 
 def assert_follows(ours, theirs):
-    (small, large), (their_small, their_large) = params_of(ours), params_of(theirs)
+    (small, large) = params_of(ours)
+    (their_small, their_large) = params_of(theirs)
     torch.testing.assert_close(small, their_small)
     assert (large - their_large).norm() < 0.03 * (their_large - 1).norm()
 
@@ -56,7 +57,8 @@ def test_it_follows_torchs_adamw_under_a_scheduler_that_moves_lr_and_beta1(optio
 
 
 def test_only_small_tensors_keep_fp32_state():
-    small, large = torch.zeros(MIN_8BIT_SIZE - 1), torch.zeros(MIN_8BIT_SIZE)
+    small = torch.zeros(MIN_8BIT_SIZE - 1)
+    large = torch.zeros(MIN_8BIT_SIZE)
     state = train(HostAdamW8bit([small, large]), [0, 1]).state
     assert state[small].keys() == {"step", "noise_origin", "exp_avg", "exp_avg_sq"}
     assert state[large].keys() == {"step", "noise_origin", *zero_state(1)}
@@ -86,7 +88,8 @@ def test_the_closure_runs_with_gradients_enabled():
 
 
 def test_a_scale_in_the_kernel_equals_scaling_the_gradient_first():
-    fused, plain = train(make(), [0]), train(make(), [0])
+    fused = train(make(), [0])
+    plain = train(make(), [0])
     for param in params_of(plain):
         param.grad *= 0.123
     fused.step(grad_scale=0.123)
@@ -125,7 +128,9 @@ def test_a_copy_goes_on_bit_for_bit(duplicate):
 
 
 def test_loading_runs_the_users_hooks_and_keeps_the_state_when_refused():
-    optimizer, saved, seen = train(make(), [0]), train(make(), range(3)).state_dict(), []
+    optimizer = train(make(), [0])
+    saved = train(make(), range(3)).state_dict()
+    seen = []
     optimizer.register_load_state_dict_pre_hook(lambda _, state_dict: seen.append(len(state_dict["state"])))
     optimizer.register_load_state_dict_post_hook(lambda _: seen.append([s["step"] for s in optimizer.state.values()]))
     with pytest.raises(ValueError, match="number of parameter groups"):
@@ -156,7 +161,8 @@ def test_strided_parameters_and_gradients_give_the_contiguous_result():
 
 @pytest.mark.parametrize("changed", ["parameter", "output"])
 def test_autograd_sees_the_writes(changed):
-    weight, output = torch.ones(3, requires_grad=True), torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
+    weight = torch.ones(3, requires_grad=True)
+    output = torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
     loss = (weight if changed == "parameter" else output).square().sum()
     weight.grad = torch.ones(3)
     HostAdamW8bit([weight]).step(outputs={weight: output})
@@ -233,7 +239,8 @@ BAD_STEPS = {
 
 @pytest.mark.parametrize("message", BAD_STEPS)
 def test_a_refused_step_changes_nothing(message):
-    bad, optimizer = BAD_STEPS[message], train(make(), [0])
+    bad = BAD_STEPS[message]
+    optimizer = train(make(), [0])
     small, large = params_of(optimizer)
     optimizer.state[large] |= bad.get("state", {})
     optimizer.param_groups[1]["params"] += [large] * bad.get("repeats", 0)

@@ -6,7 +6,8 @@ from bitsandbytes.optim import AdamW8bit
 
 from dstrainer.optim import HostAdamW8bit
 
-STEPS, LENGTH = 3000, 4096
+STEPS = 3000
+LENGTH = 4096
 
 
 def stream(kind):

@@ -78,7 +78,8 @@ def assert_stored_within_one_code(state, first, second, first_slack):
 def test_each_step_is_torchs_step_from_the_same_state(case):
     weight, optimizer, outputs = case.start()
     for grad in case.gradients():
-        before, state = weight.clone(), optimizer.state[weight]
+        before = weight.clone()
+        state = optimizer.state[weight]
         expected, first, second = torch_step(case, weight, state, grad)
         first_slack = 1e-6 * (moments(state)[0].abs() + grad.float().abs() * case.grad_scale) + 1e-44
         set_gradient(weight, grad.clone())
@@ -151,7 +152,8 @@ def test_threads_and_denormal_flushing_change_no_bit(restore_threads):
 @pytest.mark.parametrize("origin", [0, 12345, 2**32 - 300, 2**63 - 5000])
 def test_pieces_with_shifted_origins_give_the_bits_of_the_whole(every_instruction_set, origin):
     def run(cuts, origin):
-        flat, state = torch.zeros(cuts[-1]), zero_state(cuts[-1])
+        flat = torch.zeros(cuts[-1])
+        state = zero_state(cuts[-1])
         pieces = flat.tensor_split(cuts[1:-1])
         optimizer = HostAdamW8bit([{"params": [piece]} for piece in pieces])
         for piece, start in zip(pieces, cuts, strict=False):
@@ -175,7 +177,8 @@ def test_pieces_with_shifted_origins_give_the_bits_of_the_whole(every_instructio
 def test_moments_decay_where_rounding_to_nearest_would_stall():
     weight = torch.zeros(2**15)
     optimizer = HostAdamW8bit([weight], betas=(0.999, 0.9999))
-    first, second = torch.full_like(weight, 0.1), torch.ones_like(weight)
+    first = torch.full_like(weight, 0.1)
+    second = torch.ones_like(weight)
     first[::256], second[1::256] = 1, 2.0**24  # These make the codes far coarser than one step's decay.
     optimizer.state[weight] = quantize.quantize(first, second) | {"step": 10_000}
     first, second = moments(optimizer.state[weight])
@@ -191,7 +194,8 @@ def test_moments_decay_where_rounding_to_nearest_would_stall():
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf"), 3e38])
 def test_a_non_finite_or_overflowing_gradient_harms_only_its_own_weight(every_instruction_set, value):
-    ours, theirs = torch.zeros(4096), torch.zeros(4096)
+    ours = torch.zeros(4096)
+    theirs = torch.zeros(4096)
     optimizers = [HostAdamW8bit([ours]), torch.optim.AdamW([theirs])]
     for seed in range(5):
         ours.grad = theirs.grad = gradient("normal", 4096, seed=seed)
@@ -236,7 +240,8 @@ def test_nothing_is_written_beyond_the_tensors(every_instruction_set, encoded):
 
 @pytest.mark.parametrize("length", [700, 5000])
 def test_the_output_may_be_the_gradient(every_instruction_set, length):
-    apart, shared = torch.zeros(length), torch.zeros(length)
+    apart = torch.zeros(length)
+    shared = torch.zeros(length)
     set_gradient(apart, gradient("normal", length, torch.bfloat16))
     set_gradient(shared, apart.grad.clone())
     HostAdamW8bit([apart]).step()

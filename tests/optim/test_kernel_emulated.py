@@ -30,7 +30,8 @@ def drivers(tmp_path_factory):
 def emulated_adamw(request, drivers):
     """A stand-in for `kernel.adamw` that runs the kernel, built as setup.py builds it, on another processor."""
     architecture, processor = PROCESSORS[request.param]
-    compiler, emulator = f"{architecture}-linux-gnu-g++", f"qemu-{architecture}"
+    compiler = f"{architecture}-linux-gnu-g++"
+    emulator = f"qemu-{architecture}"
     if not (shutil.which(compiler) and shutil.which(emulator)):
         pytest.skip(f"needs {compiler} and {emulator}")
     if not (drivers / architecture).exists():

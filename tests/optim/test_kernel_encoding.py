@@ -13,10 +13,12 @@ from kernel_cases import GRADIENTS, assert_same_bits, gradient, quick, zero_stat
 @st.composite
 def adam_moments(draw):
     length = draw(st.integers(1, 900))
-    first, second = torch.zeros(length), torch.zeros(length)
+    first = torch.zeros(length)
+    second = torch.zeros(length)
     for seed, kind in enumerate(draw(st.lists(st.sampled_from(list(GRADIENTS)), min_size=1, max_size=3))):
         grad = gradient(kind, length, seed=seed)
-        first, second = first.lerp(grad, 0.1), second.lerp(grad * grad, 0.001)
+        first = first.lerp(grad, 0.1)
+        second = second.lerp(grad * grad, 0.001)
     return first, second
 
 

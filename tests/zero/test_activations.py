@@ -104,7 +104,8 @@ def on_three_ranks(language_job, tmp_path_factory):
 
 
 def test_ranks_with_different_numbers_of_slices_gather_the_head_once(language_job, on_three_ranks):
-    run, model = RunLog(on_three_ranks / "sliced"), language_job["task.model"]
+    run = RunLog(on_three_ranks / "sliced")
+    model = language_job["task.model"]
     expected = language_trajectory(
         model,
         token_rows(20),
@@ -130,13 +131,15 @@ def test_recomputing_by_class_name_changes_no_bit(tmp_path, preset):
     train_here(
         options | {"recomputed_classes": ["Student"], "offload_activations": True, "output_dir": tmp_path / "re"}
     )
-    kept, recomputed = RunLog(tmp_path / "kept"), RunLog(tmp_path / "re")
+    kept = RunLog(tmp_path / "kept")
+    recomputed = RunLog(tmp_path / "re")
     assert "gradient checkpointing  student" in recomputed.text and "none: name modules" in kept.text
     assert_same_bits(recomputed.weights(), kept.weights())
 
 
 def test_only_the_inputs_of_recomputed_modules_are_kept_and_they_go_to_the_host():
-    network, stashed = nn.Sequential(*(nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 8)) for _ in "abc")), []
+    network = nn.Sequential(*(nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 8)) for _ in "abc"))
+    stashed = []
 
     def stash(tensor):
         stashed.append((tensor, to_host(tensor)))
@@ -170,7 +173,8 @@ def test_the_profiler_records_the_steps_that_it_was_asked_for(tmp_path):
 
 
 def test_a_module_that_updates_and_uses_its_buffers_gets_the_same_gradient_and_keywords_are_kept():
-    gradients, stashed = [], []
+    gradients = []
+    stashed = []
     for classes in ([], ["Sequential"]):
         torch.manual_seed(0)
         network = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)), nn.Tanh())

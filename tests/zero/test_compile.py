@@ -47,7 +47,8 @@ def test_the_losses_are_the_same(jobs, tmp_path, ranks, names):
     ]
     train_all(ranks, cases, tmp_path)
     for name in names:
-        eager, compiled = RunLog(tmp_path / f"{name}-False"), RunLog(tmp_path / f"{name}-True")
+        eager = RunLog(tmp_path / f"{name}-False")
+        compiled = RunLog(tmp_path / f"{name}-True")
         assert compiled.column("compiled")[-1] > 20 and eager.column("compiled")[-1] == 0, name
         for column in ("loss", "grad_norm", "val_loss"):
             assert compiled.column(column) == pytest.approx(eager.column(column), rel=1e-4), (name, column)

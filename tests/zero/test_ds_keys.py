@@ -107,7 +107,8 @@ def sweep(folder, layouts, ranks=2, **options):
         (folder / f"{number}.json").write_text(json.dumps(file))
         files = {"deepspeed": folder / f"{number}.json", "output_dir": folder / str(number), "disks": [folder] * ranks}
         cases.append(RUN | options | files)
-    wrong, trained = [], 0
+    wrong = []
+    trained = 0
     for (name, path, value), case, outcome in zip(
         chosen, cases, train_on_ranks(ranks, cases, folder, WANDB_MODE="disabled"), strict=True
     ):
@@ -127,7 +128,8 @@ def sweep(folder, layouts, ranks=2, **options):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_modules_that_deepspeed_makes_leaves_of(language_job, tmp_path, ranks):
     """From the whole task down to each layer's parts."""
-    thresholds, cases = (0, 100_000, 1900, 1500), []
+    thresholds = (0, 100_000, 1900, 1500)
+    cases = []
     for threshold in thresholds:
         file = {ZERO: {"stage": 3, "stage3_module_granularity_threshold": threshold}, "steps_per_print": "inf"}
         (tmp_path / f"{threshold}.json").write_text(json.dumps(file))

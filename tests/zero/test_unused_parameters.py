@@ -16,7 +16,8 @@ from dstrainer.utils.seeding import seed_host
 from reference import plain_loop
 from routed_tasks import AgreedBranch, Branch, Routed
 
-STEPS, BATCH = 4, 6
+STEPS = 4
+BATCH = 6
 EXACT = {"precision": "fp32", "optimizer.name": "adamw", "optimizer.lr": 0.01, "optimizer.eps": 1e-5}
 ROUTED = EXACT | {"task": "routed_tasks.Routed", "max_steps": STEPS, "global_batch_size": BATCH}
 BRANCH = EXACT | {"task": "routed_tasks.Branch", "max_steps": 8, "global_batch_size": 2}
@@ -40,14 +41,16 @@ LAYOUTS = {
 
 
 def config_file(folder, name, zero):
-    (path := folder / f"{name}.json").write_text(json.dumps({"zero_optimization": zero}))
+    path = folder / f"{name}.json"
+    path.write_text(json.dumps({"zero_optimization": zero}))
     return path
 
 
 def plain(task, steps, batch_size):
     seed_host(0, "build")
     networks = task.build_networks(SimpleNamespace(dtype=torch.float32))
-    model, samples = networks["model"], task.train_data()
+    model = networks["model"]
+    samples = task.train_data()
 
     def mean_loss(places):
         task.begin_step(SimpleNamespace(number=places.start // batch_size))
@@ -67,7 +70,8 @@ class HeldGradients(Callback):
     """The most of the parameters that have held a gradient at once, as a share."""
 
     def on_start(self, trainer):
-        parameters, self.most = list(trainer.networks["model"].parameters()), 0
+        parameters = list(trainer.networks["model"].parameters())
+        self.most = 0
 
         def look(parameter):
             self.most = max(self.most, sum(each.grad is not None for each in parameters) / len(parameters))
@@ -81,7 +85,8 @@ class HeldGradients(Callback):
 
 @pytest.fixture(scope="module", params=[(1, "cpu"), (3, "cpu"), (2, "sim")], ids="{0[0]}-{0[1]}".format)
 def runs(request, tmp_path_factory):
-    folder, cases = tmp_path_factory.mktemp("unused"), []
+    folder = tmp_path_factory.mktemp("unused")
+    cases = []
     for name, (zero, options) in LAYOUTS.items():
         cases.append(ROUTED | options | {"deepspeed": config_file(folder, name, zero), "output_dir": folder / name})
     cases[list(LAYOUTS).index("zero2-lean")]["callbacks"] = [callback("test_unused_parameters.HeldGradients")]
