@@ -12,6 +12,8 @@ from pathlib import Path
 SUPPORT = Path(__file__).parent
 CHECKOUT = SUPPORT.parents[1]
 FIXTURES = SUPPORT.with_name("fixtures")
+# Some tests give their ranks a task or a callback that the test module itself defines.
+TEST_FOLDERS = sorted({file.parent for file in SUPPORT.parent.rglob("test_*.py")})
 BIN = Path(sys.executable).parent
 TIMEOUT = 600
 
@@ -35,7 +37,7 @@ def environment(**extra):
     return {
         **os.environ,
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": f"{SUPPORT}{os.pathsep}{CHECKOUT}",
+        "PYTHONPATH": os.pathsep.join(map(str, [SUPPORT, CHECKOUT, *TEST_FOLDERS])),
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "DS_ACCELERATOR": "cpu",
