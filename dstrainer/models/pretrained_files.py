@@ -13,7 +13,7 @@ import torch
 import xxhash
 from safetensors import SafetensorError
 
-from dstrainer.checkpoint.formats.hf_files import CONFIG, parse_object, read_small_file
+from dstrainer.checkpoint.formats.hf_files import CONFIG, parse_object, read_small_file, read_weight_map
 from dstrainer.checkpoint.formats.plain_weights import open_weights
 from dstrainer.checkpoint.originals import Original
 from dstrainer.checkpoint.source import Source
@@ -22,7 +22,7 @@ from dstrainer.tensors.keys import split_key
 from dstrainer.tensors.raw_bytes import as_bytes
 
 PIPELINE_INDEX = "model_index.json"
-_STEM = "(diffusion_pytorch_model|model)"
+_WEIGHT_FILE_STEMS = ("diffusion_pytorch_model", "model")
 _DIGESTED_ELEMENTS = 1 << 14
 
 
@@ -30,31 +30,42 @@ class Weights:
     """The tensors of some safetensors files, read one at a time."""
 
     def __init__(self, files: list[Path]) -> None:
-        sources = filter(None, map(open_weights, files))
-        self._places: dict[str, tuple[Source, str]] = {
-            split_key(key)[1]: (source, key) for source in sources for key in source.tensors
-        }
-        self.shapes = {name: source.tensors[key].shape for name, (source, key) in self._places.items()}
+        # For each tensor's name, its file and its key there.
+        self._locations: dict[str, tuple[Source, str]] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for file in files:
+            source = open_weights(file)
+            if not source:
+                continue
+            for key, info in source.tensors.items():
+                _, name = split_key(key)
+                self._locations[name] = (source, key)
+                self.shapes[name] = info.shape
 
     def read(self, name: str) -> torch.Tensor:
-        source, key = self._places[name]
+        source, key = self._locations[name]
         return source.read(key, 0, source.tensors[key].numel).view(self.shapes[name])
 
     def original(self, name: str) -> Original:
-        return Original.in_source(*self._places[name])
+        """A handle from which the tensor can be read again in its stored precision."""
+        return Original.in_source(*self._locations[name])
 
     def digest(self) -> str:
-        """From the start of every tensor, so that it takes no gigabytes and does not depend on the sharding."""
+        """Hash the start of every tensor, which reads no gigabytes and does not depend on the sharding."""
         digest = xxhash.xxh3_64()
-        for name, (source, key) in sorted(self._places.items()):
+        for name, (source, key) in sorted(self._locations.items()):
+            elements = min(source.tensors[key].numel, _DIGESTED_ELEMENTS)
             digest.update(f"{name}{self.shapes[name]}".encode())
-            digest.update(as_bytes(source.read(key, 0, min(source.tensors[key].numel, _DIGESTED_ELEMENTS))))
+            digest.update(as_bytes(source.read(key, 0, elements)))
         return digest.hexdigest()
 
 
 @dataclass(frozen=True)
 class Component:
-    """One model: a folder or hub repository of its own, or a subfolder of a pipeline's. `option` is for messages."""
+    """One model's files: a folder or hub repository of its own, or a subfolder of a pipeline's.
+
+    `option` is the command-line option that named it, for messages.
+    """
 
     repository: str
     option: str
@@ -63,32 +74,41 @@ class Component:
     variant: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.option} {self.repository}" + (f" ({self.subfolder})" if self.subfolder else "")
+        name = f"{self.option} {self.repository}"
+        return f"{name} ({self.subfolder})" if self.subfolder else name
 
     def part(self, subfolder: str) -> "Component":
+        """The model in a subfolder of this pipeline."""
         return replace(self, subfolder=subfolder)
 
     def part_or_whole(self, subfolder: str) -> "Component":
-        """For an option that takes a pipeline or the one model."""
-        return self if self.has(CONFIG) and not self.has(PIPELINE_INDEX) else self.part(subfolder)
+        """This model if it stands alone, or else the pipeline's part. For an option that takes either."""
+        if self.has(CONFIG) and not self.has(PIPELINE_INDEX):
+            return self
+        return self.part(subfolder)
 
     def has(self, name: str) -> bool:
         return (self.folder(name) / name).is_file()
 
-    def folder(self, *patterns: str) -> Path:
-        """From the hub, the files that match a pattern are fetched first."""
+    def local_folder(self) -> Path | None:
+        """The folder on this machine, or None for a name on the hub. Anything else is refused."""
         path = Path(os.path.expanduser(self.repository))  # noqa: PTH111 (Path's method raises for an unknown user)
         if path.is_dir():
             return path / self.subfolder
         if path.exists() or self.repository.startswith(("/", ".", "~")) or self.repository.count("/") > 1:
             raise UserError(f"{self} is not a folder. Give the model's folder, or its name on the hub.")
+        return None
+
+    def folder(self, *patterns: str) -> Path:
+        """The folder of the files. From the hub, those that match a pattern are downloaded first."""
+        if local := self.local_folder():
+            return local
         from huggingface_hub import snapshot_download
 
         wanted = [str(Path(self.subfolder, pattern)) for pattern in patterns]
         with self.loading("files, as it is no folder here, from the hub"):
-            return Path(
-                snapshot_download(self.repository, revision=self.revision, allow_patterns=wanted), self.subfolder
-            )
+            snapshot = snapshot_download(self.repository, revision=self.revision, allow_patterns=wanted)
+        return Path(snapshot, self.subfolder)
 
     def read_json(self, name: str) -> dict[str, Any]:
         path = self.folder(name) / name
@@ -101,43 +121,56 @@ class Component:
     @cached_property
     def config(self) -> dict[str, Any]:
         config = self.read_json(CONFIG)
-        if config.get("quantization_config"):
-            raise UserError(f"{self} is quantised. Give the model's 16- or 32-bit weights.")
+        self.require_unquantized(config.get("quantization_config"))
         return config
 
+    def require_unquantized(self, quantization_config: object) -> None:
+        if quantization_config:
+            raise UserError(f"{self} is quantised. Give the model's 16- or 32-bit weights.")
+
     def config_of(self, class_name: str) -> dict[str, Any]:
-        if (found := self.config.get("_class_name")) != class_name:
+        """The config, which must be that of the diffusers class with this name."""
+        found = self.config.get("_class_name")
+        if found != class_name:
             raise UserError(f"{self} holds {found or 'no model of diffusers'}. Give one with {class_name}.")
         return self.config
 
     def weight_files(self) -> list[Path]:
-        """Those of the variant. A part that does not come in the variant has its plain files, as in diffusers."""
-        for variant in dict.fromkeys((self.variant, None)):
-            if files := self._files_of(variant):
-                return files
-        variant = f", plain or of the variant {self.variant}" if self.variant else ""
-        raise UserError(f"{self} has no safetensors weights{variant}. Check the folder and --task.variant.")
+        """The variant's safetensors files. A part that lacks the variant has its plain files, as in diffusers."""
+        files = self._files_of(self.variant)
+        if not files and self.variant is not None:
+            files = self._files_of(None)
+        if not files:
+            variant = f", plain or of the variant {self.variant}" if self.variant else ""
+            raise UserError(f"{self} has no safetensors weights{variant}. Check the folder and --task.variant.")
+        return files
 
     def has_variant(self) -> bool:
         return bool(self._files_of(self.variant))
 
     def _files_of(self, variant: str | None) -> list[Path]:
         tag = f".{variant}" if variant else ""
-        whole = [f"{stem}{tag}.safetensors" for stem in ("diffusion_pytorch_model", "model")]
-        folder = self.folder(*whole, "*.index*.json")
-        # The variant has stood in both places.
-        index = rf"{_STEM}\.safetensors(\.index{re.escape(tag)}|{re.escape(tag)}\.index)\.json"
+        single_files = [f"{stem}{tag}.safetensors" for stem in _WEIGHT_FILE_STEMS]
+        folder = self.folder(*single_files, "*.index*.json")
+        # Published models have the variant on either side of ".index".
+        indexes = [f"{stem}.safetensors.index{tag}.json" for stem in _WEIGHT_FILE_STEMS]
+        indexes += [f"{stem}.safetensors{tag}.index.json" for stem in _WEIGHT_FILE_STEMS]
         for path in sorted(folder.glob("*.json")):
-            if re.fullmatch(index, path.name):
+            if path.name in indexes:
                 return self._shards(path)
-        return [folder / name for name in whole if (folder / name).is_file()][:1]
+        for name in single_files:
+            if (folder / name).is_file():
+                return [folder / name]
+        return []
 
     def _shards(self, index: Path) -> list[Path]:
-        places = parse_object(read_small_file(index), index).get("weight_map")
-        names = sorted({Path(str(name)).name for name in places.values()}) if isinstance(places, dict) else []
-        folder = self.folder(*names) if names else index.parent
-        if lacking := [name for name in names if not (folder / name).is_file()]:
-            raise UserError(f"{self}: {lacking[0]} is missing, though {index.name} lists it. Restore it.")
+        names = sorted({Path(str(name)).name for name in read_weight_map(index).values()})
+        if not names:
+            return []
+        folder = self.folder(*names)
+        for name in names:
+            if not (folder / name).is_file():
+                raise UserError(f"{self}: {name} is missing, though {index.name} lists it. Restore it.")
         return [folder / name for name in names]
 
     def weights(self) -> Weights:
@@ -145,12 +178,14 @@ class Component:
 
     @cached_property
     def digest(self) -> str:
-        """Of the config and the weights, wherever they lie."""
+        """A digest of the config and the weights that does not depend on where they lie."""
         settings = {key: value for key, value in self.config.items() if not re.match(r"_|.*_version$", key)}
-        return xxhash.xxh3_64_hexdigest(repr((sorted(settings.items()), self.weights().digest())).encode())
+        described = (sorted(settings.items()), self.weights().digest())
+        return xxhash.xxh3_64_hexdigest(repr(described).encode())
 
     @contextmanager
     def loading(self, what: str) -> Iterator[None]:
+        """Turn a library's failure to load the model's `what` into a UserError."""
         try:
             yield
         except (ImportError, OSError, RuntimeError, ValueError, SafetensorError) as error:

@@ -1,7 +1,8 @@
-"""Load models a tensor at a time, so that under ZeRO-3 no rank ever holds one whole."""
+"""Load diffusers and transformers models so that under ZeRO-3 no rank ever holds one whole."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from dstrainer.utils.text import abridged
 
 
 def plain_context(device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> BuildContext:
-    """For building networks outside a run."""
+    """A context for building networks outside a run, without sharding."""
     return BuildContext(dtype, torch.device(device), 0, nullcontext, lambda parameters: nullcontext())
 
 
@@ -28,11 +29,13 @@ def load_diffusers(
     may_lack: Sequence[str] = (),
     widened: Sequence[str] = (),
 ) -> Any:
-    """The model with the component's config and weights. diffusers' `from_pretrained` fails inside ZeRO-3's Init.
+    """Load a diffusers model a tensor at a time. Its own `from_pretrained` fails inside ZeRO-3's Init.
 
-    `changes` overrule the config. A tensor whose name begins with one of `may_lack`, and that the files lack, has the
-    value that its module's class gives it: the same under any layout. The tensors in `widened` may have more input
-    channels than the files' have, which start at zero.
+    Args:
+        changes: Values that override the config's.
+        may_lack: Prefixes of tensors that the files need not have. A missing one gets the value that its module's
+            class gives it, which is the same under any layout.
+        widened: Tensors that may have more input channels than the files' have. The new channels start at zero.
     """
     from diffusers.models.modeling_utils import no_init_weights
 
@@ -40,70 +43,108 @@ def load_diffusers(
     if context.shapes_only:
         with _default_dtype(context.dtype):
             return model_class.from_config(config)
+
     weights = component.weights()
-    outline, places = _outline(model_class, config)
-    shapes = {name: tuple(tensor.shape) for name, tensor in outline.state_dict().items()}
-    fresh = [name for name in shapes if name not in weights.shapes and name.startswith(tuple(may_lack))]
-    _check_fit(component, model_class, {n: s for n, s in shapes.items() if n not in fresh}, weights, widened)
-    if fresh:
-        outline, _ = _outline(model_class, config, real={places[name] for name in fresh if name in places})
+    skeleton, creation_order = _build_skeleton(model_class, config)
+    shapes = {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
+    new_names = [name for name in shapes if name not in weights.shapes and name.startswith(tuple(may_lack))]
+    needed_shapes = {name: shape for name, shape in shapes.items() if name not in new_names}
+    _check_shapes(component, model_class, needed_shapes, weights, widened)
+    if new_names:
+        initialized = {creation_order[name] for name in new_names if name in creation_order}
+        skeleton, _ = _build_skeleton(model_class, config, initialized)
+
     with context.loading():
         with _default_dtype(context.dtype), torch.random.fork_rng([]), no_init_weights(), context.sharded():
             model = model_class.from_config(config)
-        # Under ZeRO-3 they were computed in 16 bits, which would ruin a table of rotations.
-        for name, buffer in outline.named_buffers():
-            path, _, own_name = name.rpartition(".")
-            setattr(model.get_submodule(path), own_name, weights.read(name) if name in weights.shapes else buffer)
+        # Under ZeRO-3 the buffers were computed in 16 bits, which would ruin a table of rotary embeddings.
+        for name, buffer in skeleton.named_buffers():
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, weights.read(name) if name in weights.shapes else buffer)
         for name, parameter in model.named_parameters():
-            value = (
-                outline.get_parameter(name) if name in fresh else _with_zero_channels(weights.read(name), shapes[name])
-            )
+            value: torch.Tensor
+            if name in new_names:
+                value = skeleton.get_parameter(name)
+            else:
+                value = _with_zero_channels(weights.read(name), shapes[name])
             with context.gathered([parameter]), torch.no_grad():
                 parameter.copy_(value)
-            if name not in fresh and loses_bits(value.dtype, context.dtype):
+            if name not in new_names and loses_bits(value.dtype, context.dtype):
                 setattr(parameter, ATTRIBUTE, _original(weights, name, shapes[name]))
-        # ZeRO-3 has put each shard in its place already.
-        return model if hasattr(next(model.parameters()), "ds_id") else model.to(context.device)
+        return move_unless_sharded(model, context.device)
 
 
 def load_transformers(model_class: Any, component: Component, dtype: torch.dtype, may_lack: Sequence[str] = ()) -> Any:
-    """While a task builds its networks under ZeRO-3, transformers loads straight into shards by itself."""
+    """Load a transformers model from the component's safetensors files, which need not have those in `may_lack`."""
     folder = component.weight_files()[0].parent
     component.config  # noqa: B018 (fetches the file)
     variant = component.variant if component.has_variant() else None
-    with component.loading("weights"):
-        model, report = model_class.from_pretrained(
-            folder, variant=variant, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
-        )
-    if lacking := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])} - {*may_lack}):
+    model, unloaded = from_pretrained(model_class, component, folder, variant=variant, dtype=dtype)
+    lacking = sorted(set(unloaded) - set(may_lack))
+    if lacking:
         raise UserError(f"{component} has no weights of the right shape for {abridged(lacking)}. Give a whole model.")
     return model
 
 
-def _outline(model_class: Any, config: dict[str, Any], real: Collection[int] = ()) -> tuple[nn.Module, dict[str, int]]:
-    """The model with real buffers, and each parameter's place in the order of creation. Only `real` ones have data."""
-    made: list[nn.Parameter] = []
+def from_pretrained(
+    model_class: Any, component: Component, location: Path | str, **options: Any
+) -> tuple[Any, list[str]]:
+    """Call transformers' `from_pretrained`. Return the model, and the names of its missing or misshapen tensors.
+
+    While a task builds its networks under ZeRO-3, transformers loads straight into shards by itself.
+    """
+    with component.loading("weights"):
+        # transformers is asked only to report a misshapen tensor, since its own error does not name it.
+        model, report = model_class.from_pretrained(
+            location, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+    misshapen = [name for name, *_ in report["mismatched_keys"]]
+    return model, sorted([*report["missing_keys"], *misshapen])
+
+
+def move_unless_sharded(model: Any, device: torch.device) -> Any:
+    """Move a model to the device, unless ZeRO-3 has already put each shard in its place."""
+    is_sharded = hasattr(next(model.parameters()), "ds_id")
+    return model if is_sharded else model.to(device)
+
+
+def _build_skeleton(
+    model_class: Any, config: dict[str, Any], initialized: Collection[int] = ()
+) -> tuple[nn.Module, dict[str, int]]:
+    """Build the model with real buffers and meta parameters. Return it, and each parameter's index in creation order.
+
+    The parameters whose indices are in `initialized` keep their data.
+    """
+    created: list[nn.Parameter] = []
 
     def on_creation(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        made.append(parameter if len(made) in real else nn.Parameter(parameter.to("meta"), parameter.requires_grad))
-        return made[-1]
+        if len(created) not in initialized:
+            parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        created.append(parameter)
+        return parameter
 
     with nn.modules.module.register_module_parameter_registration_hook(on_creation):
         model = model_class.from_config(config)
-    places = {id(parameter): place for place, parameter in enumerate(made)}
-    return model, {name: places[id(each)] for name, each in model.named_parameters() if id(each) in places}
+    index_by_id = {id(parameter): index for index, parameter in enumerate(created)}
+    creation_order = {}
+    for name, parameter in model.named_parameters():
+        if id(parameter) in index_by_id:
+            creation_order[name] = index_by_id[id(parameter)]
+    return model, creation_order
 
 
-def _check_fit(
+def _check_shapes(
     component: Component, model_class: Any, shapes: dict[str, tuple[int, ...]], weights: Weights, widened: Sequence[str]
 ) -> None:
     def fits(name: str) -> bool:
-        stored, shape = weights.shapes.get(name, None), shapes[name]
+        stored = weights.shapes.get(name)
+        shape = shapes[name]
         if stored and name in widened:
-            return stored[1] <= shape[1] and (stored[0], *stored[2:]) == (shape[0], *shape[2:])
+            return stored[1] <= shape[1] and stored[0] == shape[0] and stored[2:] == shape[2:]
         return stored == shape
 
-    if lacking := [name for name in shapes if not fits(name)]:
+    lacking = [name for name in shapes if not fits(name)]
+    if lacking:
         raise UserError(
             f"{component} has no weights of the right shape for {abridged(lacking)} of {model_class.__name__}. "
             "Give a complete model that fits its config.json."
@@ -111,18 +152,23 @@ def _check_fit(
 
 
 def _original(weights: Weights, name: str, shape: tuple[int, ...]) -> Original:
+    """A handle on the tensor in its stored precision, widened to `shape`."""
     stored = weights.original(name)
     if weights.shapes[name] == shape:
         return stored
-    return Original(
-        stored.dtype, lambda start, stop: _with_zero_channels(weights.read(name), shape).view(-1)[start:stop]
-    )
+
+    def read_widened(start: int, stop: int) -> torch.Tensor:
+        return _with_zero_channels(weights.read(name), shape).view(-1)[start:stop]
+
+    return Original(stored.dtype, read_widened)
 
 
 def _with_zero_channels(weight: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Pad a convolution's input channels with zeros, up to `shape`."""
     if weight.shape == shape:
         return weight
-    return torch.cat([weight, weight.new_zeros(shape[0], shape[1] - weight.shape[1], *shape[2:])], dim=1)
+    zeros = weight.new_zeros(shape[0], shape[1] - weight.shape[1], *shape[2:])
+    return torch.cat([weight, zeros], dim=1)
 
 
 @contextmanager
