@@ -17,7 +17,10 @@ def with_lora(
     task_type: str | None = "CAUSAL_LM",
     default_targets: str = "all-linear",
 ) -> nn.Module:
-    """`default_targets` is a regular expression for whole names."""
+    """Return the model with an adapter, or as it is if the rank is 0.
+
+    `default_targets` is a regular expression for the whole names of the modules to adapt.
+    """
     if options.rank <= 0:
         if options != Lora():
             raise UserError("The --task.lora options need --task.lora.rank above 0.")
@@ -26,12 +29,7 @@ def with_lora(
         import peft
     except ImportError:
         raise UserError("--task.lora.rank needs the `lora` extra: pip install peft") from None
-    names = [name for name, _ in model.named_modules()]
-    # peft passes over a name that matches nothing, as long as another one does.
-    for wanted in (*options.target_modules, *options.modules_to_save):
-        if not any(f".{name}".endswith(f".{wanted}") for name in names):
-            endings = ", ".join(sorted({name.rpartition(".")[2] for name in names if not name[-1:].isdigit()} - {""}))
-            raise UserError(f"--task.lora: the model has no module named {wanted!r}. Its names end in {endings}.")
+    _check_module_names(model, options)
     config = peft.LoraConfig(
         task_type=task_type,
         r=options.rank,
@@ -46,3 +44,14 @@ def with_lora(
         return peft.get_peft_model(model, config)
     except ValueError as error:
         raise UserError(f"--task.lora: {error}") from None
+
+
+def _check_module_names(model: nn.Module, options: Lora) -> None:
+    """Refuse a name that matches no module. peft passes over it, as long as another one matches."""
+    names = [name for name, _ in model.named_modules()]
+    for wanted in (*options.target_modules, *options.modules_to_save):
+        if any(f".{name}".endswith(f".{wanted}") for name in names):
+            continue
+        endings = {name.rpartition(".")[2] for name in names}
+        listed = ", ".join(sorted(ending for ending in endings if ending and not ending[-1].isdigit()))
+        raise UserError(f"--task.lora: the model has no module named {wanted!r}. Its names end in {listed}.")

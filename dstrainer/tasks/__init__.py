@@ -47,5 +47,5 @@ def __getattr__(name: str) -> Any:
 
 def require_video_extra(what: str) -> None:
     """Refuse `what` unless the libraries for video are installed."""
-    if not all(map(find_spec, ("av", "bs4", "diffusers", "ftfy", "PIL"))):
+    if not all(find_spec(module) for module in ("av", "bs4", "diffusers", "ftfy", "PIL")):
         raise UserError(f"{what} needs the `video` extra: pip install av beautifulsoup4 diffusers ftfy pillow")

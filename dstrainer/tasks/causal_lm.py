@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from dstrainer.models.causal_lm import PretrainedLM
 
 _DEFAULT_SEQ_LEN = 1024
-_IGNORED = -100  # cross_entropy's default, and the data sets'
+_IGNORE_INDEX = -100  # cross_entropy's default, and the data sets'
 
 
 class CausalLM(Task):
@@ -57,12 +57,17 @@ class CausalLM(Task):
             raise UserError(f"--task.seq_len is {seq_len}; it must be at least 2.")
         check_encoding(encoding)
         self._encoding = encoding
-        self._model, self._revision, self._trust_remote_code = model, revision, trust_remote_code
-        self._data_path, self._val_data_path = data, val_data
-        self._seq_len, self._pack, self._lora = seq_len, pack, lora
+        self._model = model
+        self._revision = revision
+        self._trust_remote_code = trust_remote_code
+        self._data_path = data
+        self._val_data_path = val_data
+        self._seq_len = seq_len
+        self._pack = pack
+        self._lora = lora
 
     def __getstate__(self) -> dict[str, Any]:
-        """Loader workers only collate, and need not import transformers to unpickle a tokenizer."""
+        """Leave out the tokenizer: loader workers only collate, and need not import transformers to unpickle it."""
         return {name: value for name, value in vars(self).items() if name != "_pretrained"}
 
     @cached_property
@@ -73,9 +78,9 @@ class CausalLM(Task):
 
     @cached_property
     def _train_data(self) -> "TextDataset":
-        return self._load(self._data_path, "--task.data")
+        return self._load_dataset(self._data_path, "--task.data")
 
-    def _load(self, path: str, option: str) -> "TextDataset":
+    def _load_dataset(self, path: str, option: str) -> "TextDataset":
         from dstrainer.data.text.dataset import load_text
 
         config = self._pretrained.config.get_text_config()
@@ -84,11 +89,12 @@ class CausalLM(Task):
             raise UserError(
                 f"--task.seq_len is {self._seq_len}, but {self._model} has only {limit} positions. Lower it."
             )
+        default_seq_len = limit if 0 < limit < _DEFAULT_SEQ_LEN else _DEFAULT_SEQ_LEN
         return load_text(
             Path(path).expanduser(),
             option=option,
             load_tokenizer=lambda: self._pretrained.tokenizer,
-            seq_len=self._seq_len or (limit if 0 < limit < _DEFAULT_SEQ_LEN else _DEFAULT_SEQ_LEN),
+            seq_len=self._seq_len or default_seq_len,
             pack=self._pack,
             vocab_size=config.vocab_size,
             encoding=self._encoding,
@@ -98,30 +104,37 @@ class CausalLM(Task):
         return self._train_data
 
     def val_data(self) -> "TextDataset | None":
-        return None if self._val_data_path is None else self._load(self._val_data_path, "--task.val_data")
+        if self._val_data_path is None:
+            return None
+        return self._load_dataset(self._val_data_path, "--task.val_data")
 
     def build_networks(self, context: BuildContext) -> "dict[str, nn.Module]":
         from dstrainer.models.lora import with_lora
 
-        return {"model": with_lora(self._pretrained.load_model(context), self._lora, context.seed)}
+        model = self._pretrained.load_model(context)
+        return {"model": with_lora(model, self._lora, context.seed)}
 
     def collate(self, samples: "list[dict[str, torch.Tensor]]") -> "dict[str, torch.Tensor]":
         from torch.nn.utils.rnn import pad_sequence
 
         ids = [sample["input_ids"] for sample in samples]
+        masks = [row.new_ones(len(row)) for row in ids]
+        labels = [sample["labels"] for sample in samples]
         return {
             "input_ids": pad_sequence(ids, batch_first=True),
-            "attention_mask": pad_sequence([row.new_ones(len(row)) for row in ids], batch_first=True),
-            "labels": pad_sequence([sample["labels"] for sample in samples], batch_first=True, padding_value=_IGNORED),
+            "attention_mask": pad_sequence(masks, batch_first=True),
+            "labels": pad_sequence(labels, batch_first=True, padding_value=_IGNORE_INDEX),
         }
 
     def count(self, batch: "dict[str, torch.Tensor]") -> int:
-        return int((batch["labels"][:, 1:] != _IGNORED).sum())
+        return int((batch["labels"][:, 1:] != _IGNORE_INDEX).sum())
 
     def tokens_in_batch(self, batch: Any) -> int | None:
         # A subclass may collate batches of its own kind.
         mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-        return int(mask.count_nonzero()) if mask is not None and mask.dim() == 2 else None
+        if mask is None or mask.dim() != 2:
+            return None
+        return int(mask.count_nonzero())
 
     def loss(self, networks: "Mapping[str, nn.Module]", batch: "dict[str, torch.Tensor]") -> Loss:
         from torch.nn.functional import pad
@@ -130,14 +143,16 @@ class CausalLM(Task):
 
         model: Any = networks["model"]
         # Shifting the labels, and not the logits, saves a copy of the logits.
-        targets = pad(batch["labels"][:, 1:], (0, 1), value=_IGNORED).flatten()
+        targets = pad(batch["labels"][:, 1:], (0, 1), value=_IGNORE_INDEX).flatten()
         total, output = summed_loss(
             model, targets, input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False
         )
         if getattr(output, "aux_loss", None) is None or not model.training:
             return Loss(total)
-        balance = output.aux_loss * (targets != _IGNORED).sum()
-        return Loss(total + getattr(model.config, "router_aux_loss_coef", 0.0) * balance, {"router_loss": balance})
+        # A mixture of experts gives its load-balancing loss as a mean, and the trainer takes sums.
+        router_loss = output.aux_loss * (targets != _IGNORE_INDEX).sum()
+        router_weight = getattr(model.config, "router_aux_loss_coef", 0.0)
+        return Loss(total + router_weight * router_loss, {"router_loss": router_loss})
 
     def largest_batch(self, size: int) -> "dict[str, torch.Tensor]":
         import torch
