@@ -22,7 +22,7 @@ def write_tiny_wav2vec2(folder: Path) -> None:
 
 
 def write_tiny_autoencoder(folder: Path, frames: Tensor, steps: int) -> None:
-    """It learns for some steps on the frames, (N, 3, H, W) in [-1, 1], and its latents are scaled by them."""
+    """Write an AutoencoderKL that is trained on frames (N, 3, H, W) in [-1, 1], with latents scaled for them."""
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
     vae = diffusers.AutoencoderKL(
         **blocks, block_out_channels=[8, 8, 16], norm_num_groups=2, mid_block_add_attention=False
@@ -35,14 +35,16 @@ def write_tiny_autoencoder(folder: Path, frames: Tensor, steps: int) -> None:
 
 
 def fit_autoencoder(vae: diffusers.ModelMixin, examples: Tensor, steps: int, lr: float) -> None:
-    """Enough for what it decodes to show colours and coarse shapes."""
+    """Train briefly: enough for what it decodes to show colours and coarse shapes."""
     if not steps:
         return
     optimizer = torch.optim.Adam(vae.parameters(), betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, steps, pct_start=0.1, cycle_momentum=False)
     for _ in range(steps):
         batch = examples[torch.randint(len(examples), (2,))]
-        torch.nn.functional.mse_loss(vae.decode(vae.encode(batch).latent_dist.mode()).sample, batch).backward()
+        latents = vae.encode(batch).latent_dist.mode()
+        loss = torch.nn.functional.mse_loss(vae.decode(latents).sample, batch)
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(vae.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -36,13 +36,13 @@ def write_tiny_wan(
     vae_steps: int = 0,
     seed: int = 0,
 ) -> Path:
-    """All weights are random, but the VAE learns for `vae_steps` on `clips`, (N, 3, T, H, W) in [-1, 1].
+    """Write a pipeline of random weights, whose VAE is trained for `vae_steps` on clips (N, 3, T, H, W) in [-1, 1].
 
     The VAE's latent statistics are measured on the clips. The tokenizer knows the captions' words, and spells others.
     """
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
-        vae = _vae(style, _blotches() if clips is None else clips, vae_steps)
+        vae = _vae(style, _random_clips() if clips is None else clips, vae_steps)
         tokenizer = _tokenizer(captions)
         parts = {
             "vae": vae,
@@ -50,7 +50,9 @@ def write_tiny_wan(
             "text_encoder": _text_encoder(len(tokenizer)),
             "transformer": _transformer(vae.config.z_dim, takes_image=style == "2.1-i2v"),
             "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(shift=5.0),
-        } | (_image_parts() if style == "2.1-i2v" else {})
+        }
+        if style == "2.1-i2v":
+            parts |= _image_parts()
     index: dict[str, Any] = {
         "_class_name": "WanImageToVideoPipeline" if style == "2.1-i2v" else "WanPipeline",
         "_diffusers_version": diffusers.__version__,
@@ -58,29 +60,32 @@ def write_tiny_wan(
     }
     for name, part in parts.items():
         part.save_pretrained(folder / name)
-        index[name] = [type(part).__module__.partition(".")[0], type(part).__name__]
+        library = type(part).__module__.partition(".")[0]
+        index[name] = [library, type(part).__name__]
     (folder / PIPELINE_INDEX).write_bytes(json_bytes(index))
     return folder
 
 
-def _blotches() -> Tensor:
+def _random_clips() -> Tensor:
     return nn.functional.interpolate(torch.rand(4, 3, 2, 4, 4) * 2 - 1, (5, 32, 32), mode="trilinear")
 
 
 def _vae(style: Style, clips: Tensor, steps: int) -> Any:
-    vae = diffusers.AutoencoderKLWan(base_dim=8, num_res_blocks=1, **(_VAE_2_2 if style == "2.2" else {}))
+    options = _VAE_2_2 if style == "2.2" else {}
+    vae = diffusers.AutoencoderKLWan(base_dim=8, num_res_blocks=1, **options)
     if steps:
-        _start_as_blur(vae)
+        _init_as_blur(vae)
     fit_autoencoder(vae, clips, steps, lr=2e-3)
     with torch.no_grad():
-        by_channel = vae.encode(clips[:: 1 + len(clips) // 24]).latent_dist.mode().transpose(0, 1).flatten(1)
+        latents = vae.encode(clips[:: 1 + len(clips) // 24]).latent_dist.mode()
+    by_channel = latents.transpose(0, 1).flatten(1)
     vae.register_to_config(latents_mean=by_channel.mean(1).tolist(), latents_std=by_channel.std(1).tolist())
     return vae
 
 
 @torch.no_grad()
-def _start_as_blur(vae: nn.Module) -> None:
-    """From the usual start, a short fit learns only the mean clip."""
+def _init_as_blur(vae: nn.Module) -> None:
+    """Initialize the VAE to pass on a blurred input. From the usual start, a short fit learns only the mean clip."""
     blur = torch.tensor([0.25, 0.5, 0.25])
     for name, layer in vae.named_modules():
         if not isinstance(layer, nn.Conv2d | nn.Conv3d):
@@ -93,11 +98,11 @@ def _start_as_blur(vae: nn.Module) -> None:
             outputs, inputs, *_, height, width = weight.shape
             # Upsampling in time doubles the channels, and makes two frames of them.
             copies = outputs // inputs if name.endswith("time_conv") else 1
-            same = torch.eye(outputs // copies, inputs).repeat(copies, 1)
+            identity = torch.eye(outputs // copies, inputs).repeat(copies, 1)
             if isinstance(layer, nn.Conv2d):
-                weight += same[..., None, None] * torch.outer(blur, blur)
+                weight += identity[..., None, None] * torch.outer(blur, blur)
             else:
-                weight[:, :, -1, height // 2, width // 2] += same
+                weight[:, :, -1, height // 2, width // 2] += identity
     # Beside a large constant channel, the norm at the end is nearly linear in the three colours.
     for half in ("encoder", "decoder"):
         vae.get_parameter(f"{half}.conv_in.bias")[3] = 3.0
@@ -105,10 +110,11 @@ def _start_as_blur(vae: nn.Module) -> None:
 
 
 def _tokenizer(captions: Sequence[str]) -> Any:
-    words = sorted({f"▁{word}" for caption in captions for word in caption.split()})
+    words = sorted({f"▁{word}" for word in " ".join(captions).split()})
     pieces = [*words, "▁", *string.ascii_letters, *string.digits, *string.punctuation]
     special = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0)]
-    return transformers.T5Tokenizer(vocab=[*special, *((piece, -1.0) for piece in pieces)], extra_ids=0)
+    vocab = special + [(piece, -1.0) for piece in pieces]
+    return transformers.T5Tokenizer(vocab=vocab, extra_ids=0)
 
 
 def _text_encoder(vocab_size: int) -> Any:
@@ -119,9 +125,11 @@ def _text_encoder(vocab_size: int) -> Any:
 
 
 def _transformer(channels: int, *, takes_image: bool) -> Any:
-    image = {"in_channels": 2 * channels + 4, "image_dim": _WIDTH, "added_kv_proj_dim": 64}
+    inputs = {"in_channels": channels}
+    if takes_image:
+        inputs = {"in_channels": 2 * channels + 4, "image_dim": _WIDTH, "added_kv_proj_dim": 64}
     return diffusers.WanTransformer3DModel(
-        **{"in_channels": channels, **(image if takes_image else {})},
+        **inputs,
         out_channels=channels,
         num_layers=2,
         num_attention_heads=2,

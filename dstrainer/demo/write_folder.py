@@ -21,13 +21,17 @@ VAE_STEPS = 120
 
 
 def write_demo(folder: Path, sizes: tuple[int, int] = (96, 8), vae_steps: int = VAE_STEPS) -> None:
-    """`sizes` are the clips of each kind for training and for validation."""
-    draws, scenes = random.Random(0), list[Scene]()
+    """Write the clips and the tiny models. `sizes` are the numbers of training and validation clips of each kind."""
+    rng = random.Random(0)
+    scenes: list[Scene] = []
     for split, size in zip(("train", "val"), sizes, strict=True):
-        scenes += write_shapes(folder, split, [moving_shape(draws) for _ in range(size)])
-        scenes += write_speakers(folder, split, [speaker(draws) for _ in range(size)])[: size // 4]
+        scenes += write_shapes(folder, split, [moving_shape(rng) for _ in range(size)])
+        speakers = write_speakers(folder, split, [speaker(rng) for _ in range(size)])
+        scenes += speakers[: size // 4]
     logger.info("Fitting the tiny autoencoders to the clips.")
-    clips = torch.stack([scene.video[:, frames] for frames in (slice(0, 17, 2), slice(4, 13)) for scene in scenes])
+    every_other_frame = [scene.video[:, 0:17:2] for scene in scenes]
+    middle_frames = [scene.video[:, 4:13] for scene in scenes]
+    clips = torch.stack(every_other_frame + middle_frames)
     captions = [scene.caption for scene in scenes]
     write_tiny_wan(folder / "wan", "2.1", clips, captions=captions, vae_steps=vae_steps)
     write_tiny_wan(folder / "wan-2.2", "2.2", clips, captions=captions)
@@ -40,12 +44,14 @@ def write_demo(folder: Path, sizes: tuple[int, int] = (96, 8), vae_steps: int = 
 
 
 def write_shapes(folder: Path, split: str, scenes: Sequence[Scene]) -> Sequence[Scene]:
+    """Write the clips and their depth maps with a manifest, and the clips again as a tar shard."""
     (folder / "clips").mkdir(parents=True, exist_ok=True)
     with (folder / f"{split}.csv").open("w", newline="") as file, tarfile.open(folder / f"{split}.tar", "w") as shard:
         manifest = csv.writer(file)
         manifest.writerow(["video", "depth", "prompt"])
         for number, scene in enumerate(scenes):
-            video, depth = (f"clips/{split}-{number}{kind}.mp4" for kind in ("", "-depth"))
+            video = f"clips/{split}-{number}.mp4"
+            depth = f"clips/{split}-{number}-depth.mp4"
             (folder / video).write_bytes(as_mp4(scene.video, FPS))
             (folder / depth).write_bytes(as_mp4(scene.companion, FPS))
             manifest.writerow([video, depth, scene.caption])
@@ -54,6 +60,7 @@ def write_shapes(folder: Path, split: str, scenes: Sequence[Scene]) -> Sequence[
 
 
 def write_speakers(folder: Path, split: str, scenes: Sequence[Scene]) -> Sequence[Scene]:
+    """Write a folder for each speaker, as lip sync reads them, and a list of the folders."""
     names = [f"speakers/{split}-{number}" for number in range(len(scenes))]
     for name, scene in zip(names, scenes, strict=True):
         (folder / name).mkdir(parents=True)

@@ -17,7 +17,7 @@ from dstrainer.data.video.options import DataSet
 from dstrainer.errors import UserError, require
 from dstrainer.models.pretrained_files import PIPELINE_INDEX
 from dstrainer.models.sharded_loading import load_diffusers
-from dstrainer.models.wan.encoders import Frozen, ImageEncoder
+from dstrainer.models.wan.encoders import FrozenEncoder, ImageEncoder
 from dstrainer.tasks.video import flow_matching
 from dstrainer.tasks.video.options import Request
 from dstrainer.tasks.video.task import Batch, Networks
@@ -65,7 +65,7 @@ class VideoFlow(WanTask):
     def _takes_image(self) -> bool:
         return bool(self.transformer.config.get("image_dim"))
 
-    def make_encoders(self) -> dict[str, Frozen]:
+    def make_encoders(self) -> dict[str, FrozenEncoder]:
         image = {"image": ImageEncoder(self.pipeline, offload=self.offload_encoders)} if self._takes_image else {}
         return super().make_encoders() | image
 

@@ -13,27 +13,32 @@ Rotation = tuple[torch.Tensor, torch.Tensor]
 _ROPE_BASE = 100.0
 
 
-def centres(count: int, extent: float, device: torch.device) -> torch.Tensor:
+def cell_centres(count: int, extent: float, device: torch.device) -> torch.Tensor:
     """The middles of `count` equal cells along an axis of length `extent` that has 0 in its middle."""
     return ((torch.arange(count, device=device, dtype=torch.float32) + 0.5) / count - 0.5) * extent
 
 
-def rotation_at(places: torch.Tensor, head_size: int) -> Rotation:
-    """For places (tokens, axes). The axes get equal parts of a head, and what remains of it is not turned."""
-    pairs = head_size // 2 // places.shape[1]
-    frequencies = _ROPE_BASE ** -(torch.arange(pairs, device=places.device, dtype=torch.float32) / pairs)
-    angles = (places[..., None] * frequencies).flatten(1).repeat_interleave(2, dim=1)
+def rotary_embedding(positions: torch.Tensor, head_size: int) -> Rotation:
+    """The rotation for positions (tokens, axes). The axes get equal parts of a head, and the rest is not rotated."""
+    pairs = head_size // 2 // positions.shape[1]
+    frequencies = _ROPE_BASE ** -(torch.arange(pairs, device=positions.device, dtype=torch.float32) / pairs)
+    angles = (positions[..., None] * frequencies).flatten(1).repeat_interleave(2, dim=1)
     angles = nn.functional.pad(angles, (0, head_size - angles.shape[1]))
     return angles.cos(), angles.sin()
 
 
-def with_places(tokens: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    """Rotations tell a token only where others are. A code says where something goes, so it must know its own place."""
-    cos, sin = rotation_at(places, tokens.shape[-1])
+def add_position_embedding(tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """Add absolute positions to the tokens.
+
+    Rotary embeddings tell a token only where others are. A code says where something goes, so it needs its own place.
+    """
+    cos, sin = rotary_embedding(positions, tokens.shape[-1])
     return tokens + torch.cat([cos[:, 0::2], sin[:, 0::2]], dim=1).to(tokens.dtype)
 
 
 class ZeroLinear(nn.Linear):
+    """A linear layer that starts at zero."""
+
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
         nn.init.zeros_(self.bias)
@@ -52,6 +57,8 @@ class AdaptiveNorm(nn.Module):
 
 
 class Attention(nn.Module):
+    """Attention from tokens to a context, with rotary embeddings and QK norm."""
+
     def __init__(self, width: int, heads: int, context_width: int | None = None) -> None:
         super().__init__()
         self.heads = heads
@@ -62,20 +69,25 @@ class Attention(nn.Module):
     def forward(
         self, tokens: torch.Tensor, rotation: Rotation, context: torch.Tensor, context_rotation: Rotation
     ) -> torch.Tensor:
-        query, key, value = (
-            part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for part in (self.query(tokens), *self.key_value(context).chunk(2, dim=-1))
-        )
+        query = self.query(tokens)
+        key, value = self.key_value(context).chunk(2, dim=-1)
+        query = self._split_heads(query)
+        key = self._split_heads(key)
+        value = self._split_heads(value)
         # Queries and keys of a fixed length keep the logits bounded in 16 bits.
         query = apply_rotary_emb(rms_norm(query, query.shape[-1:], eps=1e-6), rotation)
         key = apply_rotary_emb(rms_norm(key, key.shape[-1:], eps=1e-6), context_rotation)
         return self.output(scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
 
+    def _split_heads(self, tokens: torch.Tensor) -> torch.Tensor:
+        return tokens.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
 
 class ExtractorBlock(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.attention_norm, self.attention = nn.LayerNorm(width), Attention(width, heads)
+        self.attention_norm = nn.LayerNorm(width)
+        self.attention = Attention(width, heads)
         self.feed_forward_norm = nn.LayerNorm(width)
         self.feed_forward = FeedForward(width, activation_fn="gelu")
 
@@ -88,8 +100,10 @@ class ExtractorBlock(nn.Module):
 class GeneratorBlock(nn.Module):
     def __init__(self, width: int, heads: int, source_width: int) -> None:
         super().__init__()
-        self.attention_norm, self.attention = AdaptiveNorm(width), Attention(width, heads)
-        self.source_norm, self.source_attention = AdaptiveNorm(width), Attention(width, heads, source_width)
+        self.attention_norm = AdaptiveNorm(width)
+        self.attention = Attention(width, heads)
+        self.source_norm = AdaptiveNorm(width)
+        self.source_attention = Attention(width, heads, source_width)
         self.feed_forward_norm = AdaptiveNorm(width)
         self.feed_forward = FeedForward(width, activation_fn="gelu")
 
@@ -108,6 +122,8 @@ class GeneratorBlock(nn.Module):
 
 
 class Blocks(nn.ModuleList):
+    """Blocks in sequence, which all take the same further arguments."""
+
     def forward(self, tokens: torch.Tensor, *shared: torch.Tensor | Rotation) -> torch.Tensor:
         for block in self:
             tokens = block(tokens, *shared)

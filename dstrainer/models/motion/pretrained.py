@@ -10,10 +10,11 @@ from dstrainer.api.task import BuildContext
 from dstrainer.errors import UserError
 from dstrainer.models.pretrained_files import Component
 from dstrainer.models.sharded_loading import load_transformers
-from dstrainer.models.wan.encoders import Frozen
+from dstrainer.models.wan.encoders import FrozenEncoder
 
 
 def load_dino(component: Component, context: BuildContext, trained_blocks: int) -> Any:
+    """Load a DINOv2 that is frozen but for its last `trained_blocks` blocks."""
     from transformers import AutoConfig, AutoModel
 
     if not str(component.config.get("model_type")).startswith("dinov2"):
@@ -28,7 +29,7 @@ def load_dino(component: Component, context: BuildContext, trained_blocks: int) 
     return dino
 
 
-class ImageAutoencoder(Frozen):
+class ImageAutoencoder(FrozenEncoder):
     """diffusers' AutoencoderKL, between frames (N, 3, H, W) in [-1, 1] and latents of about unit variance."""
 
     def __init__(self, component: Component) -> None:
@@ -36,17 +37,18 @@ class ImageAutoencoder(Frozen):
         config = component.config_of("AutoencoderKL")
         self.channels: int = config["latent_channels"]
         self.stride: int = 2 ** (len(config["block_out_channels"]) - 1)
-        self._shift, self._scale = config.get("shift_factor") or 0.0, config.get("scaling_factor", 0.18215)
+        self._shift = config.get("shift_factor") or 0.0
+        self._scale = config.get("scaling_factor", 0.18215)
 
     def load(self, device: torch.device) -> nn.Module:
         from diffusers import AutoencoderKL
 
-        # Its own loader, since the published ones have the names of an older diffusers.
+        # diffusers' own loader, since the published weights have the tensor names of an older version.
         folder = self.component.weight_files()[0].parent
         with self.component.loading("weights"):
             return AutoencoderKL.from_pretrained(folder)
 
-    def outline(self) -> nn.Module:
+    def build_from_config(self) -> nn.Module:
         from diffusers import AutoencoderKL
 
         return AutoencoderKL.from_config(self.component.config)

@@ -1,4 +1,4 @@
-"""Wan's transformer with a forward pass that can be causal, hear sound, and stop halfway."""
+"""Wan's transformer with a forward pass that can be causal, take audio, and stop halfway."""
 
 import functools
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from dstrainer.models.wan.causal_attention import AttentionContext, ChunkedAttention
 from dstrainer.models.wan.causal_options import Causal
-from dstrainer.models.wan.forward import as_tokens, project, unpatch
+from dstrainer.models.wan.forward import as_tokens, project_output, unpatchify
 
 _AUDIO_WIDTH = 256
 
 
 @dataclass
-class Context:
-    """Where the frames of a call stand in the clip. `past` and `record` have a mapping for each layer."""
+class CausalContext:
+    """Where a call's frames lie in the clip, and each layer's KV cache to read (`past`) and to fill (`record`)."""
 
     causal: Causal = field(default_factory=Causal)
     first_frame: int = 0
@@ -27,7 +27,7 @@ class Context:
 
 
 class AudioInput(nn.Module):
-    """For each of the first blocks, a vector for each latent frame. They start at zero."""
+    """Project audio features to one vector per latent frame for each of the first blocks. They start at zero."""
 
     def __init__(self, features: int, width: int, blocks: int) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class AudioInput(nn.Module):
 
 
 class Discriminator(nn.Module):
-    """From a teacher's tokens, the logit that they are a real clip's."""
+    """Map the teacher's tokens to the logit that they come from a real clip."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class Discriminator(nn.Module):
 
 
 class DistilledWan(WanTransformer3DModel):
-    """Wan's tensors keep their names. For lip sync it is given an AudioInput as `audio`."""
+    """The student, critic or teacher. Wan's tensors keep their names. For lip sync it gets an AudioInput as `audio`."""
 
     # diffusers reads a model's options from this signature.
     @functools.wraps(WanTransformer3DModel.__init__)  # type: ignore[misc]
@@ -69,43 +69,41 @@ class DistilledWan(WanTransformer3DModel):
         t: Tensor,
         prompt: Tensor,
         audio: Tensor | None = None,
-        context: Context | None = None,
+        context: CausalContext | None = None,
         *,
         halfway: bool = False,
     ) -> Tensor:
         """The velocity in fp32, or with `halfway` the tokens after half of the blocks. `t` is (B) or (B, T)."""
-        context, dtype = context or Context(), self.proj_out.weight.dtype
+        context = context or CausalContext()
+        dtype = self.proj_out.weight.dtype
         grid = self.patch_embedding(x.to(dtype))
-        tokens, each_frame = as_tokens(grid), grid.shape[3] * grid.shape[4]
+        tokens = as_tokens(grid)
+        tokens_per_frame = grid.shape[3] * grid.shape[4]
         frames = range(context.first_frame, context.first_frame + grid.shape[2])
-        cos, sin = (
-            table[:, frames.start * each_frame :]
-            for table in self.rope(x[:, :, :1].expand(-1, -1, frames.stop, -1, -1))
-        )
+
+        # The rotary table starts at frame 0, so it is made for the clip so far and then cut.
+        cos, sin = self.rope(x[:, :, :1].expand(-1, -1, frames.stop, -1, -1))
+        first_token = frames.start * tokens_per_frame
+        cos = cos[:, first_token:, ..., 0::2]
+        sin = sin[:, first_token:, ..., 1::2]
+
         time, modulation, text, _ = self.condition_embedder(1000 * t.flatten(), prompt.to(dtype))
         modulation = modulation.unflatten(1, (6, -1))
         if t.dim() == 2:
-            time, modulation = (
-                each.unflatten(0, t.shape).repeat_interleave(each_frame, 1) for each in (time, modulation)
-            )
-        sounds = [] if audio is None else self.audio(audio.to(dtype))
+            time = time.unflatten(0, t.shape).repeat_interleave(tokens_per_frame, 1)
+            modulation = modulation.unflatten(0, t.shape).repeat_interleave(tokens_per_frame, 1)
+        audio_inputs = [] if audio is None else self.audio(audio.to(dtype))
+
         recompute = self.gradient_checkpointing and torch.is_grad_enabled()
-        for number, block in enumerate(self.blocks[: max(1, len(self.blocks) // 2)] if halfway else self.blocks):
-            if number < len(sounds):
-                tokens = tokens + sounds[number].repeat_interleave(each_frame, 1)
-            past, record = (
-                context.past[number] if context.past else {},
-                context.record[number] if context.record else None,
-            )
-            inputs = (
-                tokens,
-                text,
-                modulation,
-                AttentionContext(context.causal, frames, cos[..., 0::2], sin[..., 1::2], past, record),
-            )
+        blocks = self.blocks[: max(1, len(self.blocks) // 2)] if halfway else self.blocks
+        for layer, block in enumerate(blocks):
+            if layer < len(audio_inputs):
+                tokens = tokens + audio_inputs[layer].repeat_interleave(tokens_per_frame, 1)
+            past = context.past[layer] if context.past else {}
+            record = context.record[layer] if context.record else None
+            inputs = (tokens, text, modulation, AttentionContext(context.causal, frames, cos, sin, past, record))
             tokens = self._gradient_checkpointing_func(block, *inputs) if recompute else block(*inputs)
         if halfway:
             return tokens
-        return unpatch(
-            project(self, self.norm_out(tokens.float()), time), grid.shape[2:], self.config.patch_size
-        ).float()
+        patches = project_output(self, self.norm_out(tokens.float()), time)
+        return unpatchify(patches, grid.shape[2:], self.config.patch_size).float()

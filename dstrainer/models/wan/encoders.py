@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from dstrainer.data.video.encode import to_float
 from dstrainer.models.pretrained_files import Component
@@ -21,13 +22,17 @@ from dstrainer.utils.disk_cache import cache_lock, cache_path
 logger = logging.getLogger(__name__)
 
 
-class Frozen(ABC):
-    """With `offload` the module is on the device only while it is in use. A pickled copy has not loaded it."""
+class FrozenEncoder(ABC):
+    """A model that is not trained, and loads on first use.
 
-    bytes_a_parameter = 4
+    With `offload` it is on the device only while it is in use. A pickled copy has not loaded it.
+    """
+
+    bytes_per_parameter = 4
 
     def __init__(self, component: Component, *, offload: bool = False) -> None:
-        self.component, self.offload = component, offload
+        self.component = component
+        self.offload = offload
         self._module: Any = None
         self._users = 0
 
@@ -36,23 +41,24 @@ class Frozen(ABC):
 
     @abstractmethod
     def load(self, device: torch.device) -> nn.Module:
-        """The module with its weights, in the dtype that suits `device`."""
+        """Load the module with its weights, in the dtype that suits `device`."""
 
     @abstractmethod
-    def outline(self) -> nn.Module:
-        """The module from its config alone."""
+    def build_from_config(self) -> nn.Module:
+        """Build the module without reading its weights."""
 
     @abstractmethod
-    def encode_each(self, inputs: Sequence[Any], device: torch.device) -> list[Tensor]: ...
+    def encode_each(self, inputs: Sequence[Any], device: torch.device) -> list[Tensor]:
+        """Encode the inputs on the device, to one tensor each."""
 
     @property
     def digest(self) -> str:
-        """Of all that its results depend on."""
+        """A digest of all that its results depend on."""
         return self.component.digest
 
     @contextmanager
     def on(self, device: torch.device) -> Iterator[Any]:
-        """The module, on the device until the outermost such block ends."""
+        """Yield the module, which stays on the device until the outermost such block ends."""
         if self._module is None:
             logger.info("Loading %s.", self.component)
             # The moment of loading depends on the cache, and must not change what dropout draws.
@@ -67,12 +73,14 @@ class Frozen(ABC):
                 self._module.to("cpu")
 
     def device_bytes(self) -> int:
+        """The memory that its weights take on the device."""
         with torch.device("meta"):
-            return self.bytes_a_parameter * sum(parameter.numel() for parameter in self.outline().parameters())
+            module = self.build_from_config()
+        return self.bytes_per_parameter * sum(parameter.numel() for parameter in module.parameters())
 
 
-class Vae(Frozen):
-    """Between pixels (B, 3, T, H, W) in [-1, 1] and normalised latents, in fp32, `batch_size` clips at a time."""
+class Vae(FrozenEncoder):
+    """Wan's VAE, in fp32, between pixels (B, 3, T, H, W) in [-1, 1] and normalised latents, `batch_size` at a time."""
 
     def __init__(self, component: Component, *, offload: bool = False, batch_size: int = 1) -> None:
         super().__init__(component, offload=offload)
@@ -80,7 +88,8 @@ class Vae(Frozen):
         config = component.config_of("AutoencoderKLWan")
         self.channels: int = config.get("z_dim", 16)
         # From the layers: the first configs state no scale factors.
-        self.spatial_stride: int = 2 ** (len(config.get("dim_mult", range(4))) - 1) * (config.get("patch_size") or 1)
+        downsamplings = len(config.get("dim_mult", range(4))) - 1
+        self.spatial_stride: int = 2**downsamplings * (config.get("patch_size") or 1)
         self.temporal_stride: int = 2 ** sum(config.get("temperal_downsample", (True, True)))
 
     def load(self, device: torch.device) -> nn.Module:
@@ -88,7 +97,7 @@ class Vae(Frozen):
 
         return load_diffusers(AutoencoderKLWan, self.component, plain_context())
 
-    def outline(self) -> nn.Module:
+    def build_from_config(self) -> nn.Module:
         from diffusers import AutoencoderKLWan
 
         return AutoencoderKLWan.from_config(self.component.config)
@@ -98,22 +107,25 @@ class Vae(Frozen):
         return self.channels, frames, height // self.spatial_stride, width // self.spatial_stride
 
     def encode_each(self, inputs: Sequence[tuple[Tensor, Tensor | None]], device: torch.device) -> list[Tensor]:
-        """From each clip's bytes, and a mask of what is to be seen of it."""
-        clips = [to_float(pixels.to(device)) * (1 if shown is None else shown.to(device)) for pixels, shown in inputs]
+        """Encode clips, each given as its uint8 pixels and a mask of those to keep, or None for all."""
+        clips = []
+        for pixels, mask in inputs:
+            clip = to_float(pixels.to(device))
+            if mask is not None:
+                clip = clip * mask.to(device)
+            clips.append(clip)
         return list(self.encode(torch.stack(clips)))
 
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:
-        """The posterior's mode."""
+        """Encode to the posterior's mode."""
         with self.on(pixels.device) as vae:
             latents = torch.cat([vae.encode(part).latent_dist.mode() for part in pixels.float().split(self.batch_size)])
-            mean, std = _statistics(vae, latents)
+            mean, std = _latent_mean_and_std(vae, latents)
         return (latents - mean) / std
 
     def decode(self, latents: Tensor) -> Tensor:
-        """Gradients pass, and the decoder's activations are computed again for them."""
-        from torch.utils.checkpoint import checkpoint
-
+        """Decode to pixels. Gradients pass through, and the decoder's activations are recomputed for them."""
         parts = latents.float().split(self.batch_size)
         if not (latents.requires_grad and torch.is_grad_enabled()):
             with self.on(latents.device):
@@ -124,21 +136,22 @@ class Vae(Frozen):
 
     def _decode(self, latents: Tensor) -> Tensor:
         with self.on(latents.device) as vae:
-            mean, std = _statistics(vae, latents)
+            mean, std = _latent_mean_and_std(vae, latents)
             return vae.decode(latents * std + mean).sample
 
 
-def _statistics(vae: Any, like: Tensor) -> tuple[Tensor, Tensor]:
-    mean, std = (like.new_tensor(vae.config[name]).view(-1, 1, 1, 1) for name in ("latents_mean", "latents_std"))
+def _latent_mean_and_std(vae: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+    mean = like.new_tensor(vae.config["latents_mean"]).view(-1, 1, 1, 1)
+    std = like.new_tensor(vae.config["latents_std"]).view(-1, 1, 1, 1)
     return mean, std
 
 
-class FrozenTransformer(Frozen):
-    """An encoder of transformers: in bf16 on a GPU that has it, and otherwise in fp32."""
+class FrozenTransformer(FrozenEncoder):
+    """An encoder from transformers: in bf16 on a GPU that has it, and otherwise in fp32."""
 
     class_name: str
     may_lack: Sequence[str] = ()
-    bytes_a_parameter = 2
+    bytes_per_parameter = 2
 
     def load(self, device: torch.device) -> nn.Module:
         import transformers
@@ -146,7 +159,7 @@ class FrozenTransformer(Frozen):
         dtype = torch.bfloat16 if computes_in_bf16(device) else torch.float32
         return load_transformers(getattr(transformers, self.class_name), self.component, dtype, self.may_lack)
 
-    def outline(self) -> nn.Module:
+    def build_from_config(self) -> nn.Module:
         import transformers
 
         model_class = getattr(transformers, self.class_name)
@@ -178,13 +191,14 @@ class TextEncoder(FrozenTransformer):
     @cached_property
     def digest(self) -> str:
         digest = xxhash.xxh3_64(f"{self.component.digest} {self.length}".encode())
-        for path in sorted(filter(lambda path: path.is_file(), self._tokenizer_files.folder("*").glob("[!.]*"))):
-            digest.update(path.read_bytes())
+        for path in sorted(self._tokenizer_files.folder("*").glob("[!.]*")):
+            if path.is_file():
+                digest.update(path.read_bytes())
         return digest.hexdigest()
 
     @torch.no_grad()
     def encode_each(self, prompts: Sequence[str], device: torch.device) -> list[Tensor]:
-        """Each prompt's (tokens, width), without padding. One at a time, so that no result depends on the batch."""
+        """Encode prompts to (tokens, width), without padding. One at a time, so that no result depends on the batch."""
         from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 
         rows = self._tokenizer([prompt_clean(text) for text in prompts], max_length=self.length, truncation=True)
@@ -193,8 +207,9 @@ class TextEncoder(FrozenTransformer):
 
 
 def pad_prompts(embeddings: Sequence[Tensor], length: int) -> Tensor:
-    """(B, length, width). Wan attends to the zeros, so their number is part of the model."""
-    return torch.stack([nn.functional.pad(each.float(), (0, 0, 0, length - len(each))) for each in embeddings])
+    """Pad and stack to (B, length, width). Wan attends to the zeros, so their number is part of the model."""
+    padded = [nn.functional.pad(embedding.float(), (0, 0, 0, length - len(embedding))) for embedding in embeddings]
+    return torch.stack(padded)
 
 
 class ImageEncoder(FrozenTransformer):
@@ -207,25 +222,28 @@ class ImageEncoder(FrozenTransformer):
         self._processor_files = pipeline.part("image_processor")
 
     @cached_property
-    def _settings(self) -> dict[str, Any]:
+    def _processor_config(self) -> dict[str, Any]:
         return self._processor_files.read_json("preprocessor_config.json")
 
     @cached_property
     def digest(self) -> str:
-        return xxhash.xxh3_64_hexdigest(repr((self.component.digest, sorted(self._settings.items()))).encode())
+        described = (self.component.digest, sorted(self._processor_config.items()))
+        return xxhash.xxh3_64_hexdigest(repr(described).encode())
 
     @property
     def feature_shape(self) -> tuple[int, int]:
         config = self.component.config
-        return (config["image_size"] // config["patch_size"]) ** 2 + 1, config["hidden_size"]
+        patches = (config["image_size"] // config["patch_size"]) ** 2
+        # The class token is one more.
+        return patches + 1, config["hidden_size"]
 
     @torch.no_grad()
     def encode_each(self, images: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-        """From bytes (3, H, W) to the last layer but one."""
+        """Encode uint8 images (3, H, W) to the hidden states of the last layer but one."""
         from transformers.models.clip.image_processing_pil_clip import CLIPImageProcessorPil
 
         pictures = [image.cpu().numpy() for image in images]
-        processor = CLIPImageProcessorPil.from_dict(dict(self._settings))
+        processor = CLIPImageProcessorPil.from_dict(dict(self._processor_config))
         pixels = processor(pictures, input_data_format="channels_first", return_tensors="pt").pixel_values
         with self.on(device) as encoder:
             return list(encoder(pixels.to(device, encoder.dtype), output_hidden_states=True).hidden_states[-2])

@@ -9,7 +9,7 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from torch import Tensor, nn
 
 from dstrainer.api.task import BuildContext
-from dstrainer.models.wan.forward import as_tokens, project, unpatch
+from dstrainer.models.wan.forward import as_tokens, project_output, unpatchify
 from dstrainer.models.wan.modalities import MODALITIES
 
 
@@ -17,11 +17,15 @@ class PerStreamCrossAttention(WanAttnProcessor):
     """Each half of the tokens attends to its own half of the text."""
 
     def __call__(self, attention: nn.Module, tokens: Tensor, text: Tensor, *others: Any) -> Tensor:
-        apart = (each.reshape(2 * len(each), -1, each.shape[-1]) for each in (tokens, text))
-        return super().__call__(attention, *apart, *others).reshape(tokens.shape)
+        # The two streams become two samples of the batch.
+        stream_tokens = tokens.reshape(2 * len(tokens), -1, tokens.shape[-1])
+        stream_text = text.reshape(2 * len(text), -1, text.shape[-1])
+        return super().__call__(attention, stream_tokens, stream_text, *others).reshape(tokens.shape)
 
 
 class AuxiliaryInput(nn.Module):
+    """Embed the auxiliary stream's latents and its modality as tokens."""
+
     def __init__(self, channels: int, width: int, patch: tuple[int, int, int]) -> None:
         super().__init__()
         self.patch_embedding = nn.Conv3d(channels, width, patch, stride=patch)
@@ -34,32 +38,35 @@ class AuxiliaryInput(nn.Module):
 
 
 class AuxiliaryHead(nn.Module):
+    """The auxiliary stream's counterpart of Wan's output layer."""
+
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__()
         self.proj_out = nn.Linear(width, outputs)
         self.scale_shift_table = nn.Parameter(torch.zeros(1, 2, width))
 
     def forward(self, normalised: Tensor, time: Tensor) -> Tensor:
-        return project(self, normalised, time)
+        return project_output(self, normalised, time)
 
 
 class TwoStreamWan(WanTransformer3DModel):
-    """Wan's tensors keep their names, and the new ones begin with `auxiliary_`."""
+    """Wan on an RGB and an auxiliary stream. Its tensors keep their names; the new ones begin with `auxiliary_`."""
 
     # diffusers reads a model's options from this signature.
     @functools.wraps(WanTransformer3DModel.__init__)  # type: ignore[misc]
     def __init__(self, **config: Any) -> None:
         super().__init__(**config)
-        width, outputs = self.proj_out.in_features, self.proj_out.out_features
+        width = self.proj_out.in_features
         self.auxiliary_input = AuxiliaryInput(self.config.in_channels, width, tuple(self.config.patch_size))
-        self.auxiliary_head = AuxiliaryHead(width, outputs)
+        self.auxiliary_head = AuxiliaryHead(width, self.proj_out.out_features)
         for block in self.blocks:
             block.attn2.set_processor(PerStreamCrossAttention())
 
     @torch.no_grad()
     def start_auxiliary_stream(self, context: BuildContext) -> None:
         """Give the new tensors their first values, once Wan's are loaded."""
-        new_input, new_head = self.auxiliary_input, self.auxiliary_head
+        new_input = self.auxiliary_input
+        new_head = self.auxiliary_head
         originals = [*self.patch_embedding.parameters(), *self.proj_out.parameters(), self.scale_shift_table]
         copies = [*new_input.patch_embedding.parameters(), *new_head.proj_out.parameters(), new_head.scale_shift_table]
         zeros: list[Any] = [*new_input.linear.parameters(), new_input.modalities.weight]
@@ -83,15 +90,14 @@ class TwoStreamWan(WanTransformer3DModel):
             table.unflatten(1, (-1, 2, grid[2])).transpose(1, 2).flatten(1, 3)
             for table in self.rope(torch.cat([rgb, auxiliary], dim=-1))
         )
-        time, modulation, text, _ = self.condition_embedder(
-            1000 * t, torch.cat([caption, modality_prompt], dim=1).to(dtype)
-        )
+        prompts = torch.cat([caption, modality_prompt], dim=1).to(dtype)
+        time, modulation, text, _ = self.condition_embedder(1000 * t, prompts)
         shared = (text, modulation.unflatten(1, (6, -1)), positions)
         recompute = self.gradient_checkpointing and torch.is_grad_enabled()
         for block in self.blocks:
             tokens = self._gradient_checkpointing_func(block, tokens, *shared) if recompute else block(tokens, *shared)
-        of_rgb, of_auxiliary = self.norm_out(tokens.float()).chunk(2, dim=1)
+        rgb_tokens, auxiliary_tokens = self.norm_out(tokens.float()).chunk(2, dim=1)
         return (
-            unpatch(project(self, of_rgb, time), grid, self.config.patch_size),
-            unpatch(self.auxiliary_head(of_auxiliary, time), grid, self.config.patch_size),
+            unpatchify(project_output(self, rgb_tokens, time), grid, self.config.patch_size),
+            unpatchify(self.auxiliary_head(auxiliary_tokens, time), grid, self.config.patch_size),
         )

@@ -16,7 +16,7 @@ from dstrainer.data.video.options import DataSet
 from dstrainer.data.video.probe_cache import content_digest
 from dstrainer.errors import UserError, require
 from dstrainer.models.pretrained_files import Component
-from dstrainer.models.wan.encoders import Frozen
+from dstrainer.models.wan.encoders import FrozenEncoder
 from dstrainer.tasks.distill import speech
 from dstrainer.tasks.distill.options import LipSync
 from dstrainer.tasks.distill.prompt_dataset import Prompts
@@ -55,7 +55,7 @@ class DistillInputs(WanTask):
     def audio_features(self) -> int:
         return self.autoencoder.temporal_stride * self.speech_encoder.component.config["hidden_size"]
 
-    def make_encoders(self) -> dict[str, Frozen]:
+    def make_encoders(self) -> dict[str, FrozenEncoder]:
         return super().make_encoders() | ({"audio": self.speech_encoder} if self.lip_sync.enabled else {})
 
     def read_part(self, data_set: DataSet, path: Path) -> Sequence[Part]:

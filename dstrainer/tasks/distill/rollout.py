@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dstrainer.models.wan.causal_transformer import Context
+from dstrainer.models.wan.causal_transformer import CausalContext
 from dstrainer.tasks.distill.options import Causal
 from dstrainer.tasks.video import flow_matching
 
@@ -26,11 +26,11 @@ class Conditions:
         chosen = slice(frames.start, frames.stop)
         return replace(self, channels=self.channels[:, :, chosen], audio=self.audio[:, chosen])
 
-    def call(self, network: Any, x: Tensor, t: Tensor, context: Context | None = None, **options: Any) -> Tensor:
+    def call(self, network: Any, x: Tensor, t: Tensor, context: CausalContext | None = None, **options: Any) -> Tensor:
         joined = x if self.channels is None else torch.cat([x, self.channels], dim=1)
         return network(joined, t, self.prompt, self.audio, context, **options)
 
-    def denoise(self, network: Any, x: Tensor, t: Tensor, context: Context | None = None) -> Tensor:
+    def denoise(self, network: Any, x: Tensor, t: Tensor, context: CausalContext | None = None) -> Tensor:
         return flow_matching.denoised(x, self.call(network, x, t, context), t)
 
 
@@ -43,7 +43,7 @@ def roll_out(
     past: list[dict[int, tuple[Tensor, Tensor]]] = []
     chunks = []
     for frames in causal.chunks(0, shape[1]):
-        here, context = given.within(frames), Context(causal, frames.start, past)
+        here, context = given.within(frames), CausalContext(causal, frames.start, past)
         x = None
         for number, (time, of_clip) in enumerate(zip(times, noises, strict=True), 1):
             noise, t = of_clip[:, :, frames.start : frames.stop], torch.full((len(seeds),), time, device=device)

@@ -14,7 +14,7 @@ from dstrainer.api.task import BuildContext, Loss
 from dstrainer.errors import UserError, require
 from dstrainer.models.pretrained_files import Component
 from dstrainer.models.sharded_loading import load_diffusers
-from dstrainer.models.wan.causal_transformer import AudioInput, Context, Discriminator, DistilledWan
+from dstrainer.models.wan.causal_transformer import AudioInput, CausalContext, Discriminator, DistilledWan
 from dstrainer.tasks.distill.data import DistillInputs
 from dstrainer.tasks.distill.dmd_losses import DmdLosses
 from dstrainer.tasks.distill.options import Causal
@@ -191,7 +191,7 @@ class Distill(DistillInputs):
             given.audio = given.audio * ~torch.tensor(self.dropped(seeds), device=x.device)[:, None, None]
         noise = flow_matching.draw_noise(seeds, x.shape[1:], self.device)
         return flow_matching.sample_mse(
-            given.call(student, flow_matching.noised(x, noise, t), t, Context(self.causal)), noise - x
+            given.call(student, flow_matching.noised(x, noise, t), t, CausalContext(self.causal)), noise - x
         )
 
     def _times(self, count: int | None) -> list[float]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dstrainer.data.video.latent_cache import LatentCache, entry_name
-from dstrainer.models.wan.encoders import Frozen
+from dstrainer.models.wan.encoders import FrozenEncoder
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Pending:
 
 @dataclass
 class Encoding:
-    encoders: dict[str, Frozen]
+    encoders: dict[str, FrozenEncoder]
     cache: LatentCache | None
 
     def later(self, encoder: str, key: object, make: Callable[[], Any]) -> Tensor | Pending:

@@ -22,7 +22,7 @@ from dstrainer.data.video.options import Clips, DataSet
 from dstrainer.data.video.probe_cache import probe_file
 from dstrainer.errors import UserError, require
 from dstrainer.models.pretrained_files import Component
-from dstrainer.models.wan.encoders import Frozen, Vae
+from dstrainer.models.wan.encoders import FrozenEncoder, Vae
 from dstrainer.tasks.video.cached_encoding import Encoding, Pending
 from dstrainer.tasks.video.options import Request
 from dstrainer.tasks.video.size_checks import check_sizes
@@ -90,7 +90,7 @@ class LatentTask(VideoTask):
         source = Component(self.vae, "--task.vae", variant=self.variant) if self.vae else self.pipeline
         return Vae(source.part_or_whole("vae"), offload=self.offload_encoders, batch_size=self.vae_batch_size)
 
-    def make_encoders(self) -> dict[str, Frozen]:
+    def make_encoders(self) -> dict[str, FrozenEncoder]:
         return {"vae": self.autoencoder}
 
     @cached_property

@@ -12,7 +12,7 @@ from dstrainer.errors import UserError
 from dstrainer.models.lora import with_lora
 from dstrainer.models.lora_options import Lora
 from dstrainer.models.pretrained_files import PIPELINE_INDEX, Component
-from dstrainer.models.wan.encoders import Frozen, TextEncoder, pad_prompts
+from dstrainer.models.wan.encoders import FrozenEncoder, TextEncoder, pad_prompts
 from dstrainer.tasks.video import flow_matching
 from dstrainer.tasks.video.latent_base import LatentTask
 
@@ -63,7 +63,7 @@ class WanTask(LatentTask):
     def side_multiple(self) -> int:
         return self.autoencoder.spatial_stride * max(self.transformer.config["patch_size"][1:])
 
-    def make_encoders(self) -> dict[str, Frozen]:
+    def make_encoders(self) -> dict[str, FrozenEncoder]:
         text = TextEncoder(self.pipeline, offload=self.offload_encoders, length=self.text_length)
         return super().make_encoders() | {"text": text}
 
