@@ -50,16 +50,29 @@ class VideoFlow(WanTask):
 
     @cached_property
     def _replaces_first_latent(self) -> bool:
-        """As Wan 2.2 5B does."""
-        return self.conditioning == "first_frame" and bool(
-            self.pipeline.read_json(PIPELINE_INDEX).get("expand_timesteps")
-        )
+        """Whether the first frame's clean latent stands in for its noisy one, as in Wan 2.2 5B."""
+        if self.conditioning != "first_frame":
+            return False
+        return bool(self.pipeline.read_json(PIPELINE_INDEX).get("expand_timesteps"))
 
     @property
     def _masked_frames(self) -> int:
-        """The frames that are shown through a mask and a latent on further channels."""
-        shown = {"first_frame": int(not self._replaces_first_latent), "leading_frames": self.leading_frames}
-        return shown.get(self.conditioning, 0)
+        """The number of frames that are shown through a mask and a latent on further channels."""
+        if self.conditioning == "leading_frames":
+            return self.leading_frames
+        if self.conditioning == "first_frame" and not self._replaces_first_latent:
+            return 1
+        return 0
+
+    @property
+    def _input_channels(self) -> int:
+        """The noisy latents' channels, and those of the mask and the condition."""
+        vae = self.autoencoder
+        if self._masked_frames:
+            return vae.channels + vae.temporal_stride + vae.channels
+        if self.conditioning == "control":
+            return 2 * vae.channels
+        return vae.channels
 
     @property
     def _takes_image(self) -> bool:
@@ -72,79 +85,88 @@ class VideoFlow(WanTask):
     def build(self, context: BuildContext, *, only_to_sample: bool) -> dict[str, nn.Module]:
         from diffusers import WanTransformer3DModel
 
-        vae, stored = self.autoencoder, self.transformer.config["in_channels"]
-        extra = (
-            vae.channels + vae.temporal_stride
-            if self._masked_frames
-            else vae.channels * (self.conditioning == "control")
-        )
-        if stored not in (vae.channels, vae.channels + extra) or (self._takes_image and not self._masked_frames):
+        latent_channels = self.autoencoder.channels
+        stored = self.transformer.config["in_channels"]
+        needed = self._input_channels
+        if stored not in (latent_channels, needed) or (self._takes_image and not self._masked_frames):
             raise UserError(
                 f"{self.transformer} takes {stored} channels, and --task.conditioning {self.conditioning} gives "
-                f"{vae.channels + extra}. Choose the conditioning that it was trained with."
+                f"{needed}. Choose the conditioning that it was trained with."
             )
         require(not self._takes_image or self.text_length == 512, "task.text_length", self.text_length, "512 with CLIP")
-        changes = {"in_channels": vae.channels + extra, "out_channels": vae.channels}
+        changes = {"in_channels": needed, "out_channels": latent_channels}
         model = load_diffusers(
             WanTransformer3DModel, self.transformer, context, changes=changes, widened=["patch_embedding.weight"]
         )
-        return {"transformer": self.adapted(model, context, *[model.patch_embedding] * (stored < vae.channels + extra))}
+        trained_in_full = [model.patch_embedding] if stored < needed else []
+        return {"transformer": self.adapted(model, context, *trained_in_full)}
 
     def read_part(self, data_set: DataSet, path: Path) -> Sequence[Part]:
         if self.conditioning != "control":
             return super().read_part(data_set, path)
         names = [self.control_column.lower()] if self.control_column else ["control", "depth"]
         rows = read_rows(path, partners=names, encoding=self.encoding)
-        if not (column := next((name for name in names if any(name in row.files for row in rows)), None)):
-            raise UserError(f"{path} has no column {' or '.join(names)} of control videos. See --task.control_column.")
-        return [Part(path, rows, data_set.weight, ("video", column))]
+        for name in names:
+            if any(name in row.files for row in rows):
+                return [Part(path, rows, data_set.weight, ("video", name))]
+        raise UserError(f"{path} has no column {' or '.join(names)} of control videos. See --task.control_column.")
 
-    def prepare(self, cut: Clip) -> dict[str, Any]:
-        sample = {"latents": self.latents_of(cut), "prompt": self.prompt_of(cut.row.prompt)}
+    def prepare(self, clip: Clip) -> dict[str, Any]:
+        sample = {"latents": self.latents_of(clip), "prompt": self.prompt_of(clip.row.prompt)}
         if self.conditioning == "control":
-            sample["condition"] = self.latents_of(cut, list(cut.files)[-1])
+            sample["condition"] = self.latents_of(clip, list(clip.files)[-1])
         if frames := self._masked_frames:
-            shown = (torch.arange(len(cut.positions)) < frames)[:, None, None]
-            sample["condition"] = self.latents_of(cut, shown=shown, how=frames)
+            shown = (torch.arange(len(clip.positions)) < frames)[:, None, None]
+            sample["condition"] = self.latents_of(clip, shown=shown, how=frames)
         if self._takes_image:
-            sample["image"] = self.latent_encoding.later("image", cut.key(), lambda: cut.pixels()[:, 0])
+            sample["image"] = self.latent_encoding.cached_or_pending("image", clip.key(), lambda: clip.pixels()[:, 0])
         return sample
 
     def largest_batch(self, size: int) -> Batch:
         sample = {"seed": 0, "latents": self.zero_latents(), "prompt": self.zero_prompt()}
         if self._masked_frames or self.conditioning == "control":
             sample["condition"] = self.zero_latents()
-        if isinstance(image := self.latent_encoding.encoders.get("image"), ImageEncoder):
-            sample["image"] = torch.zeros(image.feature_shape)
+        image_encoder = self.latent_encoding.encoders.get("image")
+        if isinstance(image_encoder, ImageEncoder):
+            sample["image"] = torch.zeros(image_encoder.feature_shape)
         return self.collate([sample] * size)
 
     def batch_loss(self, networks: Networks, batch: Batch) -> Loss:
-        given, seeds = self.encoded(batch), batch["seed"]
-        x, t = given["latents"], self.draw_times(seeds)
+        inputs = self.encoded(batch)
+        seeds = batch["seed"]
+        x = inputs["latents"]
+        t = self.draw_times(seeds)
         noise = flow_matching.draw_noise(seeds, x.shape[1:], self.device)
-        velocity = self._velocity(
-            networks, given, flow_matching.noised(x, noise, t), t, self.with_dropout(given["prompt"], seeds)
-        )
+        x_t = flow_matching.add_noise(x, noise, t)
+        velocity = self._velocity(networks, inputs, x_t, t, self.with_dropout(inputs["prompt"], seeds))
         # The frame that is given has nothing to predict. An image is all of that frame, and is learned from its text.
-        first = int(self._replaces_first_latent and x.shape[2] > 1)
-        return Loss(flow_matching.sample_mse(velocity[:, :, first:], (noise - x)[:, :, first:]).sum(), {"t": t.sum()})
+        first = 1 if self._replaces_first_latent and x.shape[2] > 1 else 0
+        losses = flow_matching.sample_mse(velocity[:, :, first:], (noise - x)[:, :, first:])
+        return Loss(losses.sum(), {"t": t.sum()})
 
-    def _velocity(self, networks: Networks, given: dict[str, Tensor], x_t: Tensor, t: Tensor, prompt: Tensor) -> Tensor:
+    def _velocity(
+        self, networks: Networks, inputs: dict[str, Tensor], x_t: Tensor, t: Tensor, prompt: Tensor
+    ) -> Tensor:
         if self._replaces_first_latent and x_t.shape[2] > 1:
-            x_t = torch.cat([given["latents"][:, :, :1], x_t[:, :, 1:]], dim=2)
+            x_t = torch.cat([inputs["latents"][:, :, :1], x_t[:, :, 1:]], dim=2)
+            # That frame is clean, so its time is 0.
             t = t[:, None] * (torch.arange(x_t.shape[2], device=t.device) > 0)
-        joined = [
-            x_t,
-            *([self._mask(x_t)] if self._masked_frames else []),
-            *([given["condition"]] if "condition" in given else []),
-        ]
-        return flow_matching.predict(networks["transformer"], torch.cat(joined, dim=1), t, prompt, given.get("image"))
+        channels = [x_t]
+        if self._masked_frames:
+            channels.append(self._frame_mask(x_t))
+        if "condition" in inputs:
+            channels.append(inputs["condition"])
+        transformer = networks["transformer"]
+        return flow_matching.predict(transformer, torch.cat(channels, dim=1), t, prompt, inputs.get("image"))
 
-    def _mask(self, like: Tensor) -> Tensor:
-        """One channel for each of the frames in a latent frame. The first latent frame holds only frame 0."""
-        stride, (count, _, latent_frames, height, width) = self.autoencoder.temporal_stride, like.shape
-        frames = (torch.arange(stride * latent_frames, device=like.device) - stride + 1).view(-1, stride).T
-        return (frames < self._masked_frames).float()[None, :, :, None, None].expand(count, -1, -1, height, width)
+    def _frame_mask(self, latents: Tensor) -> Tensor:
+        """Mark the shown frames, with one channel for each frame of a latent frame. The first holds only frame 0."""
+        stride = self.autoencoder.temporal_stride
+        batch_size, _, latent_frames, height, width = latents.shape
+        frames = torch.arange(stride * latent_frames, device=latents.device) - stride + 1
+        by_channel = frames.view(-1, stride).T
+        is_shown = by_channel < self._masked_frames
+        return is_shown.float()[None, :, :, None, None].expand(batch_size, -1, -1, height, width)
 
     def requested(self, request: Request) -> dict[str, Any]:
         needed = {"first_frame": "image", "leading_frames": "video", "control": "control"}.get(self.conditioning)
@@ -154,19 +176,19 @@ class VideoFlow(WanTask):
         return {"seed": request.seed, "latents": self.zero_latents(), "prompt": self.prompt_of(request.prompt)}
 
     def generate(self, networks: Networks, batch: Batch) -> dict[str, Tensor]:
-        given, options = self.encoded(batch), self.samples
+        inputs = self.encoded(batch)
+        options = self.samples
 
         def velocity(x: Tensor, t: Tensor) -> Tensor:
-            prompted = self._velocity(networks, given, x, t, given["prompt"])
+            conditional = self._velocity(networks, inputs, x, t, inputs["prompt"])
             if options.guidance == 1:
-                return prompted
-            unprompted = self._velocity(networks, given, x, t, self.fixed_prompt(options.negative_prompt, 1))
-            return flow_matching.guided(prompted, unprompted, options.guidance)
+                return conditional
+            unconditional = self._velocity(networks, inputs, x, t, self.fixed_prompt(options.negative_prompt, 1))
+            return flow_matching.apply_guidance(conditional, unconditional, options.guidance)
 
-        noise = flow_matching.draw_noise(batch["seed"], given["latents"].shape[1:], self.device)
-        latents = flow_matching.euler(
-            velocity, noise, flow_matching.schedule(options.steps or _SAMPLING_STEPS, self.shift)
-        )
+        noise = flow_matching.draw_noise(batch["seed"], inputs["latents"].shape[1:], self.device)
+        times = flow_matching.schedule(options.steps or _SAMPLING_STEPS, self.shift)
+        latents = flow_matching.euler(velocity, noise, times)
         if self._replaces_first_latent and latents.shape[2] > 1:
-            latents[:, :, :1] = given["latents"][:, :, :1]
+            latents[:, :, :1] = inputs["latents"][:, :, :1]
         return {"video": self.autoencoder.decode(latents)[0]}

@@ -136,7 +136,7 @@ def test_the_losses_are_dmd2s(demo, role, guided_times):
     x = clean(
         "student", flow_matching.draw_noise(seeds, (16, 3, 4, 4), CPU, "rollout 0"), torch.full((2, 1, 1, 1, 1), 0.999)
     )
-    drawn = DmdLosses.drawn(networks, None, x, seeds, 5, role)
+    drawn = DmdLosses.draw(networks, None, x, seeds, 5, role)
     t = drawn.t.view(-1, 1, 1, 1, 1)
     x_t, real_t = ((1 - t) * each + t * drawn.noise for each in (x, given["latents"]))
     if role == "critic":

@@ -88,7 +88,7 @@ def test_the_loss_is_the_velocitys_error_at_a_logit_normal_time(demo):
             vae.encode(batch["targets"][sample][chosen]).latent_dist.mode() - vae.config.shift_factor
         ) * vae.config.scaling_factor
         t, noise = (
-            1 / (1 + math.exp(-flow_matching.chooser(seed, "time").gauss())),
+            1 / (1 + math.exp(-flow_matching.seeded_rng(seed, "time").gauss())),
             flow_matching.draw_noise([seed], x.shape[1:], x.device),
         )
         given = (

@@ -30,7 +30,7 @@ def encode(vae, pixels):
 
 
 def times_of(batch):
-    u = torch.tensor([flow_matching.chooser(seed, "time").gauss() for seed in batch["seed"]]).sigmoid()
+    u = torch.tensor([flow_matching.seeded_rng(seed, "time").gauss() for seed in batch["seed"]]).sigmoid()
     return (5 * u / (1 + 4 * u)).view(-1, 1, 1, 1, 1)
 
 

@@ -19,7 +19,7 @@ from dstrainer.models.pretrained_files import Component
 from dstrainer.models.wan.encoders import FrozenEncoder
 from dstrainer.tasks.distill import speech
 from dstrainer.tasks.distill.options import LipSync
-from dstrainer.tasks.distill.prompt_dataset import Prompts
+from dstrainer.tasks.distill.prompt_dataset import PromptDataset
 from dstrainer.tasks.distill.rollout import Conditions
 from dstrainer.tasks.video.options import Request
 from dstrainer.tasks.video.task import Batch
@@ -38,25 +38,30 @@ class DistillInputs(WanTask):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        left, top, right, bottom = box = self.lip_sync.mask
+        box = self.lip_sync.mask
+        left, top, right, bottom = box
         require(0 <= left < right <= 1 and 0 <= top < bottom <= 1, "task.lip_sync.mask", box, "a box within 0 to 1")
 
     @property
     def needs_clips(self) -> bool:
+        """Whether prompts alone are not enough to train on."""
         return self.lip_sync.enabled
 
     @cached_property
     def speech_encoder(self) -> speech.SpeechEncoder:
-        return speech.SpeechEncoder(
-            Component(self.lip_sync.encoder, "--task.lip_sync.encoder"), offload=self.offload_encoders
-        )
+        component = Component(self.lip_sync.encoder, "--task.lip_sync.encoder")
+        return speech.SpeechEncoder(component, offload=self.offload_encoders)
 
     @property
     def audio_features(self) -> int:
+        """The number of audio features per latent frame."""
         return self.autoencoder.temporal_stride * self.speech_encoder.component.config["hidden_size"]
 
     def make_encoders(self) -> dict[str, FrozenEncoder]:
-        return super().make_encoders() | ({"audio": self.speech_encoder} if self.lip_sync.enabled else {})
+        encoders = super().make_encoders()
+        if self.lip_sync.enabled:
+            encoders["audio"] = self.speech_encoder
+        return encoders
 
     def read_part(self, data_set: DataSet, path: Path) -> Sequence[Part]:
         if self.lip_sync.enabled:
@@ -66,32 +71,38 @@ class DistillInputs(WanTask):
             return [Part(path, rows, data_set.weight, columns=())]
         return super().read_part(data_set, path)
 
-    def join(self, parts: Sequence[Part], cutter: ClipSampler, *, training: bool) -> Any:
+    def join(self, parts: Sequence[Part], sampler: ClipSampler, *, training: bool) -> Any:
         without_clips = [part.path for part in parts if not part.columns]
         if without_clips and (self.needs_clips or len(without_clips) < len(parts)):
             raise UserError(
                 f"{without_clips[0]} has only prompts. The first stage, the GAN loss and a mixture need clips."
             )
         if without_clips:
-            return Prompts(parts, self._prompted)
+            return PromptDataset(parts, self._prompt_sample)
         # All ranks must roll out the same number of chunks.
-        whole = replace(cutter, options=replace(cutter.options, length_buckets=False))
-        return super().join(parts, whole, training=training)
+        full_length = replace(sampler, options=replace(sampler.options, length_buckets=False))
+        return super().join(parts, full_length, training=training)
 
-    def _prompted(self, prompt: str) -> dict[str, Any]:
+    def _prompt_sample(self, prompt: str) -> dict[str, Any]:
         return {"prompt": self.prompt_of(prompt)}
 
-    def prepare(self, cut: Clip) -> dict[str, Any]:
-        sample = self._prompted(cut.row.prompt) | {"latents": self.latents_of(cut)}
+    def prepare(self, clip: Clip) -> dict[str, Any]:
+        sample = self._prompt_sample(clip.row.prompt) | {"latents": self.latents_of(clip)}
         if not self.lip_sync.enabled:
             return sample
-        box, frames, stride = tuple(self.lip_sync.mask), len(cut.positions), self.autoencoder.temporal_stride
-        key = self.cache and (content_digest(cut.row.files["audio"]), speech.sound_span(cut), frames, stride)
-        return sample | {
-            "masked": self.latents_of(cut, shown=~speech.mouth_mask(box, *cut.box[2:]), how=box),
-            "reference": self.latents_of(speech.reference_of(cut)),
-            "audio": self.latent_encoding.later("audio", key, lambda: (speech.sound_of(cut), frames, stride)),
-        }
+        box = tuple(self.lip_sync.mask)
+        frames = len(clip.positions)
+        stride = self.autoencoder.temporal_stride
+        # Only a cache needs the key, for which the sound's file is read.
+        audio_key = None
+        if self.cache:
+            audio_key = (content_digest(clip.row.files["audio"]), speech.sound_span(clip), frames, stride)
+        sample["masked"] = self.latents_of(clip, shown=~speech.mouth_mask(box, *clip.box[2:]), how=box)
+        sample["reference"] = self.latents_of(speech.reference_of(clip))
+        sample["audio"] = self.latent_encoding.cached_or_pending(
+            "audio", audio_key, lambda: (speech.sound_of(clip), frames, stride)
+        )
+        return sample
 
     def largest_batch(self, size: int) -> Batch:
         latents = self.zero_latents()
@@ -104,21 +115,23 @@ class DistillInputs(WanTask):
             }
         return self.collate([sample] * size)
 
-    def conditions(self, given: dict[str, Tensor]) -> Conditions:
+    def conditions(self, inputs: dict[str, Tensor]) -> Conditions:
+        """What the networks are conditioned on, from an encoded batch."""
         if not self.lip_sync.enabled:
-            return Conditions(given["prompt"])
-        height, width = (side * self.autoencoder.spatial_stride for side in given["latents"].shape[3:])
-        channels = speech.joined_channels(given, speech.mouth_mask(self.lip_sync.mask, height, width))
-        return Conditions(given["prompt"], channels, given["audio"])
+            return Conditions(inputs["prompt"])
+        stride = self.autoencoder.spatial_stride
+        latent_height, latent_width = inputs["latents"].shape[3:]
+        mask = speech.mouth_mask(self.lip_sync.mask, latent_height * stride, latent_width * stride)
+        return Conditions(inputs["prompt"], speech.condition_channels(inputs, mask), inputs["audio"])
 
-    def unprompted(self, given: Conditions, prompt: str) -> Conditions:
-        """With that prompt, and without the sound."""
-        silence = None if given.audio is None else torch.zeros_like(given.audio)
-        return replace(given, prompt=self.fixed_prompt(prompt, len(given.prompt)), audio=silence)
+    def unprompted(self, conditions: Conditions, prompt: str) -> Conditions:
+        """The conditions of guidance's unconditional pass: that prompt, and no sound."""
+        silence = None if conditions.audio is None else torch.zeros_like(conditions.audio)
+        return replace(conditions, prompt=self.fixed_prompt(prompt, len(conditions.prompt)), audio=silence)
 
     def requested(self, request: Request) -> dict[str, Any]:
         needs = ["video", "audio"] if self.lip_sync.enabled else []
         request.check("Lip sync" if needs else type(self).__name__, needs=needs, may_have=["prompt"])
         if needs:
             return self.requested_sample(request, {name: getattr(request, name) for name in needs}, whole=False)
-        return {"seed": request.seed} | self._prompted(request.prompt)
+        return {"seed": request.seed} | self._prompt_sample(request.prompt)

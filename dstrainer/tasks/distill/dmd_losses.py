@@ -16,51 +16,62 @@ _TIME_RANGE = (0.001, 0.999)
 
 @dataclass
 class DmdLosses:
-    """The teacher, the fake score and the discriminator, at one time and with one noise for each sample."""
+    """The losses from the teacher, the critic and the discriminator, at one time and one noise for each sample."""
 
     networks: Mapping[str, Any]
-    given: Conditions
+    conditions: Conditions
     t: Tensor
     noise: Tensor
 
     @classmethod
-    def drawn(
-        cls, networks: Mapping[str, Any], given: Conditions, x: Tensor, seeds: Sequence[int], shift: float, purpose: str
+    def draw(
+        cls,
+        networks: Mapping[str, Any],
+        conditions: Conditions,
+        x: Tensor,
+        seeds: Sequence[int],
+        shift: float,
+        purpose: str,
     ) -> "DmdLosses":
+        """Draw the times and the noise for latents like `x`."""
         t = flow_matching.draw_times(
             seeds, x.device, shift=shift, distribution="uniform", purpose=f"time for the {purpose}"
         )
-        return cls(
-            networks, given, t.clamp(*_TIME_RANGE), flow_matching.draw_noise(seeds, x.shape[1:], x.device, purpose)
-        )
+        noise = flow_matching.draw_noise(seeds, x.shape[1:], x.device, purpose)
+        return cls(networks, conditions, t.clamp(*_TIME_RANGE), noise)
 
     def distribution_matching(
-        self, x: Tensor, unprompted: Conditions, guidance: float, within: Sequence[float]
+        self, x: Tensor, unconditional: Conditions, guidance: float, guidance_times: Sequence[float]
     ) -> Tensor:
+        """The student's loss, whose gradient is the critic's prediction less the guided teacher's, normalised."""
         with torch.no_grad():
-            x_t, teacher = self._noised(x), self.networks["teacher"]
-            real = self.given.denoise(teacher, x_t, self.t)
+            x_t = self._add_noise(x)
+            teacher = self.networks["teacher"]
+            real = self.conditions.denoise(teacher, x_t, self.t)
             if guidance != 1:
-                scale = torch.where((within[0] <= self.t) & (self.t <= within[1]), guidance, 1.0)
-                real = flow_matching.guided(
-                    real, unprompted.denoise(teacher, x_t, self.t), flow_matching.spread(scale, x)
-                )
-            fake = self.given.denoise(self.networks["critic"], x_t, self.t)
-            target = x - (fake - real) / flow_matching.spread((x - real).abs().flatten(1).mean(1) + 1e-6, x)
+                is_guided = (guidance_times[0] <= self.t) & (self.t <= guidance_times[1])
+                scale = flow_matching.broadcast_to_latents(torch.where(is_guided, guidance, 1.0), x)
+                real = flow_matching.apply_guidance(real, unconditional.denoise(teacher, x_t, self.t), scale)
+            fake = self.conditions.denoise(self.networks["critic"], x_t, self.t)
+            normalizer = (x - real).abs().flatten(1).mean(1) + 1e-6
+            target = x - (fake - real) / flow_matching.broadcast_to_latents(normalizer, x)
         return 0.5 * flow_matching.sample_mse(x, target)
 
-    def fake_score(self, x: Tensor) -> Tensor:
-        return flow_matching.sample_mse(self.given.denoise(self.networks["critic"], self._noised(x), self.t), x)
+    def critic_loss(self, x: Tensor) -> Tensor:
+        """The critic, DMD's fake score, learns to denoise the student's samples."""
+        denoised = self.conditions.denoise(self.networks["critic"], self._add_noise(x), self.t)
+        return flow_matching.sample_mse(denoised, x)
 
-    def fooling(self, x: Tensor) -> Tensor:
+    def generator_loss(self, x: Tensor) -> Tensor:
+        """The student's side of the GAN loss."""
         return softplus(-self._logit(x))
 
-    def telling_apart(self, x: Tensor, real: Tensor) -> Tensor:
+    def discriminator_loss(self, x: Tensor, real: Tensor) -> Tensor:
         return softplus(self._logit(x)) + softplus(-self._logit(real))
 
     def _logit(self, x: Tensor) -> Tensor:
-        features = self.given.call(self.networks["teacher"], self._noised(x), self.t, halfway=True)
+        features = self.conditions.call(self.networks["teacher"], self._add_noise(x), self.t, halfway=True)
         return self.networks["discriminator"](features)
 
-    def _noised(self, x: Tensor) -> Tensor:
-        return flow_matching.noised(x, self.noise, self.t)
+    def _add_noise(self, x: Tensor) -> Tensor:
+        return flow_matching.add_noise(x, self.noise, self.t)

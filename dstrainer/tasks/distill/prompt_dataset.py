@@ -7,9 +7,14 @@ from typing import Any
 from dstrainer.data.video.dataset import Part, digest_of, mixture_of
 
 
-class Prompts:
+class PromptDataset:
+    """`prepare` makes the task's sample from a prompt."""
+
     def __init__(self, parts: Sequence[Part], prepare: Callable[[str], dict[str, Any]]) -> None:
-        self._prompts, self._prepare = [row.prompt for part in parts for row in part.rows], prepare
+        self._prompts: list[str] = []
+        for part in parts:
+            self._prompts += [row.prompt for row in part.rows]
+        self._prepare = prepare
         self.mixture = mixture_of(parts, [len(part.rows) for part in parts])
         self.fingerprint = digest_of(iter(self._prompts))
 

@@ -20,41 +20,57 @@ class Conditions:
     channels: Tensor | None = None
     audio: Tensor | None = None
 
-    def within(self, frames: range) -> "Conditions":
+    def for_frames(self, frames: range) -> "Conditions":
         if self.channels is None or self.audio is None:
             return self
         chosen = slice(frames.start, frames.stop)
         return replace(self, channels=self.channels[:, :, chosen], audio=self.audio[:, chosen])
 
     def call(self, network: Any, x: Tensor, t: Tensor, context: CausalContext | None = None, **options: Any) -> Tensor:
+        """Run the network on x and these conditions."""
         joined = x if self.channels is None else torch.cat([x, self.channels], dim=1)
         return network(joined, t, self.prompt, self.audio, context, **options)
 
     def denoise(self, network: Any, x: Tensor, t: Tensor, context: CausalContext | None = None) -> Tensor:
-        return flow_matching.denoised(x, self.call(network, x, t, context), t)
+        """The network's prediction of the clean latents."""
+        return flow_matching.predict_clean(x, self.call(network, x, t, context), t)
 
 
 def roll_out(
-    student: Any, given: Conditions, seeds: Sequence[int], shape: Sequence[int], times: Sequence[float], causal: Causal
+    student: Any,
+    conditions: Conditions,
+    seeds: Sequence[int],
+    shape: Sequence[int],
+    times: Sequence[float],
+    causal: Causal,
 ) -> Tensor:
-    """Clean latents, as predicted at the last of the times. Only that step of each chunk has a gradient."""
-    device, layers = given.prompt.device, range(student.config.num_layers)
-    noises = [flow_matching.draw_noise(seeds, shape, device, f"rollout {number}") for number in range(len(times))]
+    """Generate clean latents, as predicted at the last of the times. Only that step of each chunk has a gradient."""
+    device = conditions.prompt.device
+    num_frames = shape[1]
+    noises = [flow_matching.draw_noise(seeds, shape, device, f"rollout {step}") for step in range(len(times))]
+    # Each layer's keys and values, by latent frame.
     past: list[dict[int, tuple[Tensor, Tensor]]] = []
     chunks = []
-    for frames in causal.chunks(0, shape[1]):
-        here, context = given.within(frames), CausalContext(causal, frames.start, past)
+    for frames in causal.chunks(0, num_frames):
+        chunk_conditions = conditions.for_frames(frames)
+        context = CausalContext(causal, frames.start, past)
         x = None
-        for number, (time, of_clip) in enumerate(zip(times, noises, strict=True), 1):
-            noise, t = of_clip[:, :, frames.start : frames.stop], torch.full((len(seeds),), time, device=device)
-            with torch.set_grad_enabled(torch.is_grad_enabled() and number == len(times)):
-                x = here.denoise(student, noise if x is None else flow_matching.noised(x, noise, t), t, context)
+        for step, time in enumerate(times):
+            noise = noises[step][:, :, frames.start : frames.stop]
+            t = torch.full((len(seeds),), time, device=device)
+            is_last = step == len(times) - 1
+            with torch.set_grad_enabled(torch.is_grad_enabled() and is_last):
+                x_t = noise if x is None else flow_matching.add_noise(x, noise, t)
+                x = chunk_conditions.denoise(student, x_t, t, context)
         assert x is not None
         chunks.append(x)
-        if frames.stop < shape[1]:
-            # New mappings, since the backward pass will look at the old ones.
-            known = [dict(past[layer]) if past else {} for layer in layers]
+        if frames.stop < num_frames:
+            # A pass over the clean chunk fills the KV cache: a copy, since the backward pass will read the old one.
+            cache = [dict(past[layer]) if past else {} for layer in range(student.config.num_layers)]
             with torch.no_grad():
-                here.call(student, x, torch.zeros_like(t), replace(context, record=known))
-            past = [{frame: of_layer[frame] for frame in causal.past_of(frames.stop)} for of_layer in known]
+                chunk_conditions.call(student, x, torch.zeros_like(t), replace(context, record=cache))
+            visible_frames = causal.past_of(frames.stop)
+            past = []
+            for layer_cache in cache:
+                past.append({frame: layer_cache[frame] for frame in visible_frames})
     return torch.cat(chunks, dim=2)

@@ -67,21 +67,15 @@ class Distill(DistillInputs):
         self.require_positive("causal.chunk student_every")
         self.require_within(0, math.inf, "causal.window causal.sink guidance gan_weight")
         self.require_within(0, 1, "guidance_times")
-        times, causal, counts = self.student_times, self.causal, [*self.validation_steps, self.samples.steps or 1]
-        falls = times and times == sorted(set(times), reverse=True) and times[0] <= 1 and times[-1] > 0
-        require(falls, "task.student_times", times, "falling, from at most 1 to above 0")
-        require(
-            all(0 < n <= len(times) for n in counts),
-            "task.validation_steps and samples.steps",
-            counts,
-            f"1 to {len(times)}",
-        )
-        require(
-            not 0 < causal.window < causal.chunk + causal.sink,
-            "task.causal.window",
-            causal.window,
-            "at least chunk + sink",
-        )
+        times = self.student_times
+        is_falling = times and times == sorted(set(times), reverse=True) and times[0] <= 1 and times[-1] > 0
+        require(is_falling, "task.student_times", times, "falling, from at most 1 to above 0")
+        counts = [*self.validation_steps, self.samples.steps or 1]
+        counts_fit = all(0 < count <= len(times) for count in counts)
+        require(counts_fit, "task.validation_steps and samples.steps", counts, f"1 to {len(times)}")
+        window = self.causal.window
+        is_too_short = 0 < window < self.causal.chunk + self.causal.sink
+        require(not is_too_short, "task.causal.window", window, "at least chunk + sink")
         require(self.student_every > 1 or self.critic_always, "task.student_every", 1, "above 1 without critic_always")
 
     @property
@@ -89,11 +83,12 @@ class Distill(DistillInputs):
         return super().needs_clips or self.stage == "diffusion" or self.gan_weight > 0
 
     def _source(self, name: str) -> Component:
+        """The transformer that the network of this name starts from."""
         if name == "student" and self.student:
             return Component(self.student, "--task.student").part_or_whole("transformer")
-        return (
-            Component(self.teacher, "--task.teacher").part_or_whole("transformer") if self.teacher else self.transformer
-        )
+        if self.teacher:
+            return Component(self.teacher, "--task.teacher").part_or_whole("transformer")
+        return self.transformer
 
     def build(self, context: BuildContext, *, only_to_sample: bool) -> dict[str, nn.Module]:
         networks = {"student": self._load("student", context)}
@@ -105,27 +100,36 @@ class Distill(DistillInputs):
         return networks
 
     def _load(self, name: str, context: BuildContext) -> Any:
-        source, channels = self._source(name), self.autoencoder.channels
-        stored, inputs = source.config.get("in_channels"), 4 * channels + 1 if self.lip_sync.enabled else channels
+        source = self._source(name)
+        channels = self.autoencoder.channels
+        stored = source.config.get("in_channels")
+        # Lip sync adds the first frame, the masked video, the reference, and one channel for the mask.
+        inputs = 4 * channels + 1 if self.lip_sync.enabled else channels
         if stored not in (channels, inputs):
             raise UserError(
                 f"{source} takes {stored} channels, and the task gives {inputs}. Check --task.lip_sync.enabled."
             )
         changes = {"in_channels": inputs, "out_channels": channels}
         model = load_diffusers(DistilledWan, source, context, changes=changes, widened=["patch_embedding.weight"])
-        new = [model.patch_embedding, self._add_audio(model, source, context, name)] if self.lip_sync.enabled else []
-        return model.requires_grad_(False) if name == "teacher" else self.adapted(model, context, *new)
+        trained_in_full = []
+        if self.lip_sync.enabled:
+            trained_in_full = [model.patch_embedding, self._add_audio(model, source, context, name)]
+        if name == "teacher":
+            return model.requires_grad_(False)
+        return self.adapted(model, context, *trained_in_full)
 
     def _add_audio(self, model: Any, source: Component, context: BuildContext, name: str) -> nn.Module:
+        """Give the model its audio input, with the source's weights if it has any."""
         seed_host_and_device(context.seed, "audio")
         model.audio = AudioInput(self.audio_features, model.proj_out.in_features, max(1, len(model.blocks) // 2))
         if context.shapes_only:
             return model.audio
-        weights, own = source.weights(), model.audio.state_dict(prefix="audio.")
-        if own.keys() & weights.shapes.keys():
-            if any(weights.shapes.get(key) != tensor.shape for key, tensor in own.items()):
+        weights = source.weights()
+        audio_state = model.audio.state_dict(prefix="audio.")
+        if audio_state.keys() & weights.shapes.keys():
+            if any(weights.shapes.get(key) != tensor.shape for key, tensor in audio_state.items()):
                 raise UserError(f"{source} was trained with another --task.lip_sync.encoder. Give that one.")
-            model.load_state_dict({key: weights.read(key) for key in own}, strict=False)
+            model.load_state_dict({key: weights.read(key) for key in audio_state}, strict=False)
         elif name == "teacher":
             logger.warning(
                 "%s has never heard sound, so it teaches no lip sync. Train one with --task.stage diffusion.", source
@@ -135,8 +139,12 @@ class Distill(DistillInputs):
     def turns(self, step: int) -> Sequence[Sequence[str]] | None:
         if self.stage == "diffusion":
             return None
-        critics = ["critic", *["discriminator"] * bool(self.gan_weight)]
-        return [critics] if step % self.student_every else [["student"], *[critics] * self.critic_always]
+        critic_turn = ["critic", "discriminator"] if self.gan_weight else ["critic"]
+        if step % self.student_every:
+            return [critic_turn]
+        if self.critic_always:
+            return [["student"], critic_turn]
+        return [["student"]]
 
     def validation_settings(self) -> list[str]:
         return [] if self.stage == "diffusion" else [f"{count}_steps" for count in self.validation_steps]
@@ -146,80 +154,94 @@ class Distill(DistillInputs):
         self.fixed_prompt(self.negative_prompt, 1)
 
     def batch_loss(self, networks: Networks, batch: Batch) -> Loss:
-        encoded, seeds = self.encoded(batch), batch["seed"]
-        given, real = self.conditions(encoded), encoded.get("latents")
+        inputs = self.encoded(batch)
+        seeds = batch["seed"]
+        conditions = self.conditions(inputs)
         if self.stage == "diffusion":
-            return Loss(self._diffusion_loss(networks["student"], given, encoded["latents"], seeds).sum())
+            return Loss(self._diffusion_loss(networks["student"], conditions, inputs["latents"], seeds).sum())
+
+        real = inputs.get("latents")
         role = "critic" if "critic" in self.step.trains else "student"
-        if self.step.training:
-            times = self.student_times[: self.step.random(f"exit for the {role}").randint(1, len(self.student_times))]
-        else:
-            times = self._times(int(self.step.setting.partition("_")[0]) if self.step.setting else None)
         with torch.set_grad_enabled("student" in self.step.trains):
-            x = self._roll_out(networks, given, real, seeds, times)
-        judges = DmdLosses.drawn(networks, given, x, seeds, self.shift, role)
+            x = self._roll_out(networks, conditions, real, seeds, self._rollout_times(role))
+        dmd = DmdLosses.draw(networks, conditions, x, seeds, self.shift, role)
         if role == "critic":
-            losses = {"critic": judges.fake_score(x)}
-            if self.gan_weight:
-                losses["discriminator"] = judges.telling_apart(x, encoded["latents"])
-            return Loss(
-                sum(losses.values(), x.new_zeros(())).sum(),
-                {f"{name}_loss": each.sum() for name, each in losses.items()},
-            )
-        matching = judges.distribution_matching(
-            x, self.unprompted(given, self.negative_prompt), self.guidance, self.guidance_times
-        )
+            return self._critic_loss(dmd, x, inputs)
+        return self._student_loss(dmd, x, real, batch)
+
+    def _critic_loss(self, dmd: DmdLosses, x: Tensor, inputs: dict[str, Tensor]) -> Loss:
+        losses = {"critic": dmd.critic_loss(x)}
+        if self.gan_weight:
+            losses["discriminator"] = dmd.discriminator_loss(x, inputs["latents"])
+        total = sum(losses.values(), x.new_zeros(())).sum()
+        return Loss(total, {f"{name}_loss": loss.sum() for name, loss in losses.items()})
+
+    def _student_loss(self, dmd: DmdLosses, x: Tensor, real: Tensor | None, batch: Batch) -> Loss:
+        unconditional = self.unprompted(dmd.conditions, self.negative_prompt)
+        matching = dmd.distribution_matching(x, unconditional, self.guidance, self.guidance_times)
         metrics = {"dmd_loss": matching.sum()}
         if not self.step.training:
-            return Loss((matching if real is None else flow_matching.sample_mse(x, real)).sum(), metrics)
+            losses = matching if real is None else flow_matching.sample_mse(x, real)
+            return Loss(losses.sum(), metrics)
         total = (matching * self._reward(x, batch)).sum()
         if self.gan_weight:
-            metrics["gan_loss"] = judges.fooling(x).sum()
+            metrics["gan_loss"] = dmd.generator_loss(x).sum()
             total = total + self.gan_weight * metrics["gan_loss"]
         return Loss(total, metrics)
 
-    def _diffusion_loss(self, student: nn.Module, given: Conditions, x: Tensor, seeds: list[int]) -> Tensor:
+    def _diffusion_loss(self, student: nn.Module, conditions: Conditions, x: Tensor, seeds: list[int]) -> Tensor:
+        """Each sample's flow-matching loss, with a time for each chunk."""
         chunks = self.causal.chunks(0, x.shape[2])
-        times = [self.draw_times(seeds, f"time from frame {chunk.start}") for chunk in chunks]
-        t = (
-            torch.stack([time for time, chunk in zip(times, chunks, strict=True) for _ in chunk], 1)
-            if chunks[1:]
-            else times[0]
-        )
-        given = replace(given, prompt=self.with_dropout(given.prompt, seeds))
-        if given.audio is not None:
-            given.audio = given.audio * ~torch.tensor(self.dropped(seeds), device=x.device)[:, None, None]
+        frame_times = []
+        for chunk in chunks:
+            frame_times += [self.draw_times(seeds, f"time from frame {chunk.start}")] * len(chunk)
+        t = torch.stack(frame_times, 1) if len(chunks) > 1 else frame_times[0]
+        conditions = replace(conditions, prompt=self.with_dropout(conditions.prompt, seeds))
+        if conditions.audio is not None:
+            # A sample that loses its prompt loses its sound too.
+            is_kept = ~torch.tensor(self.dropped(seeds), device=x.device)
+            conditions.audio = conditions.audio * is_kept[:, None, None]
         noise = flow_matching.draw_noise(seeds, x.shape[1:], self.device)
-        return flow_matching.sample_mse(
-            given.call(student, flow_matching.noised(x, noise, t), t, CausalContext(self.causal)), noise - x
-        )
+        velocity = conditions.call(student, flow_matching.add_noise(x, noise, t), t, CausalContext(self.causal))
+        return flow_matching.sample_mse(velocity, noise - x)
 
-    def _times(self, count: int | None) -> list[float]:
-        every = len(self.student_times)
-        return [self.student_times[number * every // (count or every)] for number in range(count or every)]
+    def _rollout_times(self, role: str) -> list[float]:
+        """The times of this step's rollout. Training exits after a random number of them, the same on all ranks."""
+        if self.step.training:
+            count = self.step.random(f"exit for the {role}").randint(1, len(self.student_times))
+            return self.student_times[:count]
+        if self.step.setting:
+            return self._spaced_times(int(self.step.setting.partition("_")[0]))
+        return self._spaced_times(None)
+
+    def _spaced_times(self, count: int | None) -> list[float]:
+        """`count` of the student's times, evenly spaced; by default all."""
+        total = len(self.student_times)
+        count = count or total
+        return [self.student_times[step * total // count] for step in range(count)]
 
     def _roll_out(
-        self, networks: Networks, given: Conditions, real: Tensor | None, seeds: list[int], times: list[float]
+        self, networks: Networks, conditions: Conditions, real: Tensor | None, seeds: list[int], times: list[float]
     ) -> Tensor:
-        shape = self.autoencoder.latent_shape(*self.cutter.shape) if real is None else real.shape[1:]
-        return roll_out(networks["student"], given, seeds, shape, times, self.causal)
+        shape = self.autoencoder.latent_shape(*self.clip_sampler.shape) if real is None else real.shape[1:]
+        return roll_out(networks["student"], conditions, seeds, shape, times, self.causal)
 
     @torch.no_grad()
     def _reward(self, x: Tensor, batch: Batch) -> Tensor | float:
+        """The factor on each sample's loss from --task.lip_sync.scorer."""
         if not (self.lip_sync.enabled and self.lip_sync.scorer and "cut" in batch):
             return 1.0
         try:
             scorer = pkgutil.resolve_name(self.lip_sync.scorer)
         except (AttributeError, ImportError, ValueError) as error:
             raise UserError(f"--task.lip_sync.scorer {self.lip_sync.scorer} cannot be imported: {error}.") from None
-        scores = scorer(self.autoencoder.decode(x), [sound_of(cut).to(x.device) for cut in batch["cut"]])
+        scores = scorer(self.autoencoder.decode(x), [sound_of(clip).to(x.device) for clip in batch["cut"]])
         return (2 * torch.as_tensor(scores).to(x).reshape(len(x))).exp()
 
     def generate(self, networks: Networks, batch: Batch) -> dict[str, Tensor]:
-        encoded = self.encoded(batch)
-        x = self._roll_out(
-            networks, self.conditions(encoded), encoded.get("latents"), batch["seed"], self._times(self.samples.steps)
-        )
+        inputs = self.encoded(batch)
+        times = self._spaced_times(self.samples.steps)
+        x = self._roll_out(networks, self.conditions(inputs), inputs.get("latents"), batch["seed"], times)
         return {"video": self.autoencoder.decode(x)[0]}
 
     def identity(self) -> dict[str, Any]:

@@ -21,7 +21,9 @@ from dstrainer.tasks.motion.options import Augmentation, FrameDistance
 _LARGEST_ZOOM = 2
 
 
-class _Files:
+class _ManifestVideos:
+    """The videos of a manifest or a folder, with the methods of `Shards`."""
+
     def __init__(self, path: Path, encoding: str | None) -> None:
         self._rows = read_rows(path, captions=False, encoding=encoding)
 
@@ -35,30 +37,32 @@ class _Files:
         return Media(self._rows[number].files["video"])
 
 
-def open_videos(name: str, option: str, encoding: str | None = None) -> Shards | _Files:
+def open_videos(name: str, option: str, encoding: str | None = None) -> Shards | _ManifestVideos:
     shards = find_shards(name, option)
-    return Shards(shards, option) if shards else _Files(Path(name).expanduser().absolute(), encoding)
+    return Shards(shards, option) if shards else _ManifestVideos(Path(name).expanduser().absolute(), encoding)
 
 
 def frames_at(
-    media: Media, facts: VideoInfo, positions: Sequence[int], size: tuple[int, int], zoom: float = 1
+    media: Media, info: VideoInfo, positions: Sequence[int], size: tuple[int, int], zoom: float = 1
 ) -> torch.Tensor:
-    """Bytes (T, 3, H, W), whole, and no larger than needed to cover `zoom` times the size."""
-    scale = min(1.0, zoom * max(size[0] / facts.height, size[1] / facts.width))
-    scaled = max(1, round(facts.height * scale)), max(1, round(facts.width * scale))
-    return torch.from_numpy(read_frames(media, facts, positions, scaled)).permute(0, 3, 1, 2)
+    """Read uncropped uint8 frames (T, 3, H, W), no larger than needed to cover `zoom` times the size."""
+    scale = min(1.0, zoom * max(size[0] / info.height, size[1] / info.width))
+    scaled = max(1, round(info.height * scale)), max(1, round(info.width * scale))
+    return torch.from_numpy(read_frames(media, info, positions, scaled)).permute(0, 3, 1, 2)
 
 
 @dataclass
 class MotionSamples:
-    videos: Shards | _Files
+    """Motion's data set. Each fetch draws other frames and augmentations."""
+
+    videos: Shards | _ManifestVideos
     limit: int | None
     num_frames: int
     fps: float
     size: tuple[int, int]
     distance: FrameDistance
-    of_clip: Augmentation
-    of_pair: Augmentation
+    clip_augmentation: Augmentation
+    pair_augmentation: Augmentation
 
     @property
     def fingerprint(self) -> str:
@@ -68,23 +72,27 @@ class MotionSamples:
         return min(len(self.videos), self.limit or len(self.videos))
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        media, draws = self.videos.read(index), random.Random(random.getrandbits(62))
-        facts = probe(media)
-        stride = stride_for(facts.fps, self.fps)
-        if facts.frames < (needed := frames_spanned(self.num_frames, stride)):
+        media = self.videos.read(index)
+        rng = random.Random(random.getrandbits(62))
+        info = probe(media)
+        stride = stride_for(info.fps, self.fps)
+        needed = frames_spanned(self.num_frames, stride)
+        if info.frames < needed:
             raise UnreadableSample(
-                f"{media.name} is too short: it has {facts.frames} frames, and a sample spans {needed}."
+                f"{media.name} is too short: it has {info.frames} frames, and a sample spans {needed}."
             )
-        choice = choose_frames(facts.frames, facts.fps, stride, self.num_frames, self.distance, draws)
-        frames = frames_at(media, facts, choice.clip + choice.targets, self.size, _LARGEST_ZOOM)
-        clip, targets = frames[: self.num_frames], frames[self.num_frames :]
-        pairs = [
-            augment(torch.stack(pair), self.size, self.of_pair, draws) for pair in zip(clip, targets, strict=False)
-        ]
+        choice = choose_frames(info.frames, info.fps, stride, self.num_frames, self.distance, rng)
+        frames = frames_at(media, info, choice.clip + choice.targets, self.size, _LARGEST_ZOOM)
+        clip = frames[: self.num_frames]
+        target_frames = frames[self.num_frames :]
+        pairs = []
+        # The clip's last frames have no target.
+        for pair in zip(clip, target_frames, strict=False):
+            pairs.append(augment(torch.stack(pair), self.size, self.pair_augmentation, rng))
         sources, targets = torch.stack(pairs).unbind(1)
         return {
-            "seed": draws.getrandbits(62),
-            "clip": augment(clip, self.size, self.of_clip, draws),
+            "seed": rng.getrandbits(62),
+            "clip": augment(clip, self.size, self.clip_augmentation, rng),
             "sources": sources,
             "targets": targets,
             "distances": torch.tensor(choice.distances),

@@ -9,7 +9,7 @@ from dstrainer.tasks.motion.options import FrameDistance
 
 @dataclass(frozen=True)
 class FrameChoice:
-    """Numbers of native frames. The sources are the clip's first frames, one for each target."""
+    """Indices of the video's own frames. The sources are the clip's first frames, one for each target."""
 
     clip: list[int]
     targets: list[int]
@@ -27,15 +27,17 @@ def frames_spanned(num_frames: int, stride: int) -> int:
 
 
 def choose_frames(
-    available: int, native_fps: float, stride: int, num_frames: int, distance: FrameDistance, draws: random.Random
+    available: int, native_fps: float, stride: int, num_frames: int, distance: FrameDistance, rng: random.Random
 ) -> FrameChoice:
-    start = draws.randint(0, available - frames_spanned(num_frames, stride))
+    """Draw a clip from `available` frames, and for each source a target at a gamma-distributed distance."""
+    start = rng.randint(0, available - frames_spanned(num_frames, stride))
     clip = [start + number * stride for number in range(num_frames)]
     sources = clip[: num_frames - distance.max_strides]
-    steps = range(1, distance.max_strides * stride + 1)
-    logs = [(distance.shape - 1) * math.log(step) - distance.rate * step / native_fps for step in steps]
+    offsets = range(1, distance.max_strides * stride + 1)
+    log_weights = [(distance.shape - 1) * math.log(offset) - distance.rate * offset / native_fps for offset in offsets]
     # Relative to the peak, since the density itself underflows for a slow video.
-    peak = max(logs)
-    drawn = draws.choices(steps, [math.exp(log - peak) for log in logs], k=len(sources))
-    targets = [source + step for source, step in zip(sources, drawn, strict=True)]
-    return FrameChoice(clip, targets, [step / stride for step in drawn])
+    peak = max(log_weights)
+    weights = [math.exp(log_weight - peak) for log_weight in log_weights]
+    drawn = rng.choices(offsets, weights, k=len(sources))
+    targets = [source + offset for source, offset in zip(sources, drawn, strict=True)]
+    return FrameChoice(clip, targets, [offset / stride for offset in drawn])

@@ -28,7 +28,7 @@ from dstrainer.tasks.video.task import Batch, Networks, VideoTask
 from dstrainer.utils.seeding import derive_seed, seed_host_and_device
 
 _SAMPLING_STEPS = 50
-_MOST_FRAMES_TRANSFERRED = 240
+_MAX_TRANSFERRED_FRAMES = 240
 
 
 @dataclass(kw_only=True)
@@ -83,7 +83,7 @@ class Motion(VideoTask):
         return self.fps
 
     @property
-    def _codes(self) -> int:
+    def _num_codes(self) -> int:
         return self.num_frames - self.distance.max_strides
 
     @cached_property
@@ -98,34 +98,44 @@ class Motion(VideoTask):
 
     @property
     def _latent_shape(self) -> tuple[int, int, int]:
-        return (
-            self._autoencoder.channels,
-            self.height // self._autoencoder.stride,
-            self.width // self._autoencoder.stride,
-        )
+        stride = self._autoencoder.stride
+        return self._autoencoder.channels, self.height // stride, self.width // stride
 
     @cached_property
     def data_sets(self) -> tuple[MotionSamples, MotionSamples | None]:
-        def samples(name: str, option: str, *augmentations: Augmentation) -> MotionSamples:
-            require(name, option, name, "tar shards or a manifest")
-            shape = self.num_frames, self.fps, (self.height, self.width)
-            videos = open_videos(name, f"--{option}", self.encoding)
-            return MotionSamples(videos, self.max_samples, *shape, self.distance, *augmentations)
+        validation = None
+        if self.val_source:
+            validation = self._open_data(self.val_source, "task.val_data", Augmentation(), Augmentation())
+        training = self._open_data(self.data, "task.data", self.clip_augmentation, self.pair_augmentation)
+        return training, validation
 
-        held_out = samples(self.held_out, "task.val_data", Augmentation(), Augmentation()) if self.held_out else None
-        return samples(self.data, "task.data", self.clip_augmentation, self.pair_augmentation), held_out
+    def _open_data(
+        self, name: str, option: str, clip_augmentation: Augmentation, pair_augmentation: Augmentation
+    ) -> MotionSamples:
+        require(name, option, name, "tar shards or a manifest")
+        return MotionSamples(
+            videos=open_videos(name, f"--{option}", self.encoding),
+            limit=self.max_samples,
+            num_frames=self.num_frames,
+            fps=self.fps,
+            size=(self.height, self.width),
+            distance=self.distance,
+            clip_augmentation=clip_augmentation,
+            pair_augmentation=pair_augmentation,
+        )
 
     def build(self, context: BuildContext, *, only_to_sample: bool) -> dict[str, nn.Module]:
         from dstrainer.models.motion.networks import FrameGenerator, MotionExtractor
 
         shared = {"dino_config": self._dino.config, "code_size": self.code_size}
-        of_latents = {"latent_channels": self._autoencoder.channels, "patch_size": self.patch_size}
-        trained, frozen = (load_dino(self._dino, context, blocks) for blocks in (self.trained_blocks, 0))
+        latent_options = {"latent_channels": self._autoencoder.channels, "patch_size": self.patch_size}
+        trained = load_dino(self._dino, context, self.trained_blocks)
+        frozen = load_dino(self._dino, context, 0)
         # Loading draws other random numbers under ZeRO-3 than under the other stages.
         seed_host_and_device(context.seed, "motion")
         return {
-            "extractor": MotionExtractor(**shared, **vars(self.extractor), codes=self._codes, pretrained=trained),
-            "generator": FrameGenerator(**shared, **vars(self.generator), **of_latents, pretrained=frozen),
+            "extractor": MotionExtractor(**shared, **vars(self.extractor), codes=self._num_codes, pretrained=trained),
+            "generator": FrameGenerator(**shared, **vars(self.generator), **latent_options, pretrained=frozen),
         }
 
     def recomputed_classes(self) -> list[str]:
@@ -136,30 +146,33 @@ class Motion(VideoTask):
 
     def largest_batch(self, size: int) -> Batch:
         frames = torch.zeros(self.num_frames, 3, self.height, self.width)
-        sample = {"seed": 0, "clip": frames, "sources": frames[: self._codes], "distances": torch.ones(self._codes)}
-        return self.collate([sample | {"latents": torch.zeros(self._codes, *self._latent_shape)}] * size)
+        sample = {
+            "seed": 0,
+            "clip": frames,
+            "sources": frames[: self._num_codes],
+            "distances": torch.ones(self._num_codes),
+            "latents": torch.zeros(self._num_codes, *self._latent_shape),
+        }
+        return self.collate([sample] * size)
 
     def batch_loss(self, networks: Networks, batch: Batch) -> Loss:
         generator: Any = networks["generator"]
         codes = networks["extractor"](torch.stack(batch["clip"])).flatten(0, 1)
         x = torch.cat(batch.get("latents") or self._autoencoder.encode_each(batch["targets"], self.device))
-        seeds = [derive_seed(seed, pair) for seed in batch["seed"] for pair in range(self._codes)]
-        t, noise = (
-            flow_matching.draw_times(seeds, self.device),
-            flow_matching.draw_noise(seeds, x.shape[1:], self.device),
-        )
+        seeds = []
+        for seed in batch["seed"]:
+            seeds += [derive_seed(seed, pair) for pair in range(self._num_codes)]
+        t = flow_matching.draw_times(seeds, self.device)
+        noise = flow_matching.draw_noise(seeds, x.shape[1:], self.device)
         source = generator.embed_sources(torch.cat(batch["sources"]))
-        velocity = generator(flow_matching.noised(x, noise, t), t, source, codes, torch.cat(batch["distances"]))
-        # Between clips if there are several, since each query's code may collapse to a constant of its own.
-        spread = (
-            codes.detach()
-            .float()
-            .view(count if (count := len(batch["seed"])) > 1 else self._codes, -1)
-            .std(0, correction=0)
-        )
-        return Loss(
-            flow_matching.sample_mse(velocity, noise - x).sum() / self._codes, {"code_std": count * spread.mean()}
-        )
+        velocity = generator(flow_matching.add_noise(x, noise, t), t, source, codes, torch.cat(batch["distances"]))
+        total = flow_matching.sample_mse(velocity, noise - x).sum() / self._num_codes
+
+        # The codes' spread is taken between clips if there are several: each query may collapse to its own constant.
+        batch_size = len(batch["seed"])
+        groups = batch_size if batch_size > 1 else self._num_codes
+        code_std = codes.detach().float().view(groups, -1).std(0, correction=0).mean()
+        return Loss(total, {"code_std": batch_size * code_std})
 
     def previews(self, batch: Batch) -> Iterator[dict[str, Tensor | str]]:
         for number in range(len(batch["seed"])):
@@ -167,32 +180,37 @@ class Motion(VideoTask):
 
     def requested(self, request: Request) -> dict[str, Any]:
         request.check(type(self).__name__, needs=["video"], may_have=["image"])
-        clip = self._read(str(request.video), _MOST_FRAMES_TRANSFERRED)
-        require(
-            len(clip) >= self.num_frames, "video", request.video, f"{self.num_frames} frames long at {self.fps:g} fps"
-        )
-        return {"seed": request.seed, "clip": clip, "sources": self._read(request.image, 1) if request.image else clip}
+        clip = self._read_frames(str(request.video), _MAX_TRANSFERRED_FRAMES)
+        is_long_enough = len(clip) >= self.num_frames
+        require(is_long_enough, "video", request.video, f"{self.num_frames} frames long at {self.fps:g} fps")
+        sources = self._read_frames(request.image, 1) if request.image else clip
+        return {"seed": request.seed, "clip": clip, "sources": sources}
 
-    def _read(self, name: str, most: int) -> Tensor:
-        facts, size = probe(media := Media(str(Path(name).expanduser().absolute()))), (self.height, self.width)
-        positions = range(0, facts.frames, stride_for(facts.fps, self.fps))[:most]
-        return augment(frames_at(media, facts, positions, size), size, Augmentation(), random.Random(0))
+    def _read_frames(self, name: str, max_frames: int) -> Tensor:
+        """Read a file's first frames at the task's rate, with a central crop."""
+        media = Media(str(Path(name).expanduser().absolute()))
+        info = probe(media)
+        size = (self.height, self.width)
+        positions = range(0, info.frames, stride_for(info.fps, self.fps))[:max_frames]
+        return augment(frames_at(media, info, positions, size), size, Augmentation(), random.Random(0))
 
     def generate(self, networks: Networks, batch: Batch) -> dict[str, Tensor]:
-        """Each frame comes from the one before it, and the code of that moment of the clip."""
+        """Generate each frame from the one before it, and the code of that moment of the clip."""
         generator: Any = networks["generator"]
-        clip, frames = batch["clip"][0], [batch["sources"][0][:1]]
-        windows = [
-            clip[start : start + self.num_frames] for start in range(0, len(clip) - self.num_frames + 1, self._codes)
-        ]
-        one_stride, times = (
-            torch.ones(1, device=self.device),
-            flow_matching.schedule(self.samples.steps or _SAMPLING_STEPS),
-        )
-        for number, code in enumerate(torch.cat([networks["extractor"](window[None])[0] for window in windows])):
-            given = {"source": generator.embed_sources(frames[-1]), "codes": code[None], "strides": one_stride}
+        clip = batch["clip"][0]
+        window_codes = []
+        for start in range(0, len(clip) - self.num_frames + 1, self._num_codes):
+            window = clip[start : start + self.num_frames]
+            window_codes.append(networks["extractor"](window[None])[0])
+
+        one_stride = torch.ones(1, device=self.device)
+        times = flow_matching.schedule(self.samples.steps or _SAMPLING_STEPS)
+        frames = [batch["sources"][0][:1]]
+        for number, code in enumerate(torch.cat(window_codes)):
+            source = generator.embed_sources(frames[-1])
+            velocity = partial(generator, source=source, codes=code[None], strides=one_stride)
             noise = flow_matching.draw_noise(batch["seed"], self._latent_shape, self.device, f"frame {number}")
-            frames.append(self._autoencoder.decode(flow_matching.euler(partial(generator, **given), noise, times)))
+            frames.append(self._autoencoder.decode(flow_matching.euler(velocity, noise, times)))
         return {"video": torch.cat(frames).transpose(0, 1), "motion": clip[: len(frames)].transpose(0, 1)}
 
     def identity(self) -> dict[str, Any]:

@@ -13,18 +13,20 @@ from dstrainer.data.video.dataset import Part, digest_of, mixture_of
 from dstrainer.errors import UnreadableSample, UserError
 from dstrainer.models.wan.modalities import MODALITIES
 
-_MODALITY_PROMPT = "flow_ctx_fixed.safetensors"
+_MODALITY_PROMPT_FILE = "flow_ctx_fixed.safetensors"
 
 
-class GivenLatents:
-    """`shapes` are those of a sample's latents and of its padded prompt."""
+class PrecomputedLatents:
+    """A data set of such files. The shapes are those of a sample's latents and of its padded prompt."""
 
-    def __init__(self, parts: Sequence[Part], shapes: tuple[Sequence[int], Sequence[int]]) -> None:
-        self._latents, self._prompt = map(tuple, shapes)
-        self._entries = [(part, number) for part in parts for number in range(len(part.rows))]
-        self._modality_prompts = {
-            part.latents: self._read(part, _MODALITY_PROMPT, emb=self._prompt)[0] for part in parts
-        }
+    def __init__(self, parts: Sequence[Part], latent_shape: Sequence[int], prompt_shape: Sequence[int]) -> None:
+        self._latent_shape = tuple(latent_shape)
+        self._prompt_shape = tuple(prompt_shape)
+        self._entries: list[tuple[Part, int]] = []
+        self._modality_prompts: dict[str | None, Tensor] = {}
+        for part in parts:
+            self._entries += [(part, number) for number in range(len(part.rows))]
+            self._modality_prompts[part.latents] = self._read(part, _MODALITY_PROMPT_FILE, emb=self._prompt_shape)[0]
         self.mixture = mixture_of(parts, [len(part.rows) for part in parts])
         self.fingerprint = digest_of((part.columns, part.rows[number].name) for part, number in self._entries)
 
@@ -33,17 +35,20 @@ class GivenLatents:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         part, number = self._entries[index]
-        shapes = {"rgb": self._latents, "flow": self._latents, "prompt_emb": self._prompt}
-        tensors = dict(
-            zip(("rgb", "auxiliary", "prompt"), self._read(part, f"{number:07d}.safetensors", **shapes), strict=True)
-        )
-        modality = {
+        shapes = {"rgb": self._latent_shape, "flow": self._latent_shape, "prompt_emb": self._prompt_shape}
+        rgb, auxiliary, prompt = self._read(part, f"{number:07d}.safetensors", **shapes)
+        return {
+            "seed": random.getrandbits(62),
+            "cut": None,
+            "rgb": rgb,
+            "auxiliary": auxiliary,
+            "prompt": prompt,
             "modality": MODALITIES.index(part.columns[1]),
             "modality_prompt": self._modality_prompts[part.latents],
         }
-        return {"seed": random.getrandbits(62), "cut": None} | tensors | modality
 
     def _read(self, part: Part, name: str, **shapes: tuple[int, ...]) -> list[Tensor]:
+        """Read the tensors that `shapes` names from one of the part's files."""
         if part.latents is None:
             raise UserError(f"{part.path} has no `latents`, and another data set has. Give them for all, or for none.")
         path = Path(part.latents).expanduser() / name
@@ -51,13 +56,15 @@ class GivenLatents:
             stored = load_file(path)
         except (OSError, SafetensorError) as error:
             raise UnreadableSample(f"{path} cannot be read: {error}.") from None
-        return [_fitting(path, key, stored.get(key), shape) for key, shape in shapes.items()]
+        return [_checked(path, key, stored.get(key), shape) for key, shape in shapes.items()]
 
 
-def _fitting(path: Path, name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+def _checked(path: Path, name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+    """Return the tensor in fp32 and without a batch dimension, if it has the shape."""
     if tensor is None:
         raise UnreadableSample(f"{path} has no tensor {name}.")
-    tensor = tensor.squeeze(0) if tensor.dim() > len(shape) else tensor
+    if tensor.dim() > len(shape):
+        tensor = tensor.squeeze(0)
     is_shorter_prompt = len(shape) == tensor.dim() == 2 and tensor.shape[1] == shape[1] and len(tensor) < shape[0]
     if tensor.shape != shape and not is_shorter_prompt:
         raise UnreadableSample(f"{path}: {name} is {tuple(tensor.shape)}, and the task's sizes give {shape}.")

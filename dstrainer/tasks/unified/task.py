@@ -17,7 +17,7 @@ from dstrainer.data.video.options import DataSet
 from dstrainer.errors import UserError, require
 from dstrainer.models.sharded_loading import load_diffusers
 from dstrainer.models.wan.modalities import MODALITIES, PROMPTS
-from dstrainer.tasks.unified.precomputed_latents import GivenLatents
+from dstrainer.tasks.unified.precomputed_latents import PrecomputedLatents
 from dstrainer.tasks.video import flow_matching
 from dstrainer.tasks.video.options import Request
 from dstrainer.tasks.video.task import Batch, Networks
@@ -75,107 +75,122 @@ class UnifiedVideoFlow(WanTask):
 
     def read_part(self, data_set: DataSet, path: Path) -> Sequence[Part]:
         rows = read_rows(path, partners=MODALITIES, encoding=self.encoding)
-        if not (modalities := [name for name in MODALITIES if any(name in row.files for row in rows)]):
+        columns = set().union(*(row.files for row in rows))
+        modalities = [name for name in MODALITIES if name in columns]
+        if not modalities:
             raise UserError(f"{path} has no column of auxiliary videos. Name one {', '.join(MODALITIES)}.")
         if len(modalities) == 1:
             return [Part(path, rows, data_set.weight, ("video", modalities[0]), data_set.latents)]
         require(not data_set.latents, "task.data.latents", data_set.latents, "for a manifest of one modality")
-        weight = data_set.weight and data_set.weight / len(modalities)
-        return [Part(path, [row for row in rows if name in row.files], weight, ("video", name)) for name in modalities]
+        weight = data_set.weight / len(modalities) if data_set.weight else data_set.weight
+        parts = []
+        for modality in modalities:
+            modality_rows = [row for row in rows if modality in row.files]
+            parts.append(Part(path, modality_rows, weight, ("video", modality)))
+        return parts
 
-    def join(self, parts: Sequence[Part], cutter: ClipSampler, *, training: bool) -> Any:
+    def join(self, parts: Sequence[Part], sampler: ClipSampler, *, training: bool) -> Any:
         if any(part.latents for part in parts):
-            return GivenLatents(parts, (self.zero_latents().shape, self.zero_prompt().shape))
-        return super().join(parts, cutter, training=training)
+            return PrecomputedLatents(parts, self.zero_latents().shape, self.zero_prompt().shape)
+        return super().join(parts, sampler, training=training)
 
-    def prepare(self, cut: Clip) -> dict[str, Any]:
-        modality = list(cut.files)[1]
-        return self._sample(self.latents_of(cut), self.latents_of(cut, modality), cut.row.prompt, modality)
+    def prepare(self, clip: Clip) -> dict[str, Any]:
+        modality = list(clip.files)[1]
+        return self._sample(self.latents_of(clip), self.latents_of(clip, modality), clip.row.prompt, modality)
 
     def _sample(self, rgb: Any, auxiliary: Any, prompt: str, modality: str) -> dict[str, Any]:
         prompts = {"prompt": self.prompt_of(prompt), "modality_prompt": self.prompt_of(PROMPTS[modality])}
         return {"rgb": rgb, "auxiliary": auxiliary, "modality": MODALITIES.index(modality)} | prompts
 
     def encoded(self, batch: Batch) -> dict[str, Tensor]:
-        # Without a cache, this spares the text encoder a pass for each sample.
-        prompts = [
-            self.stacked("prompt", [each.to(self.device)])
-            if isinstance(each, Tensor)
-            else self.fixed_prompt(each.raw, 1)
-            for each in batch["modality_prompt"]
-        ]
-        rest = super().encoded({name: values for name, values in batch.items() if name != "modality_prompt"})
-        return rest | {
-            "modality_prompt": torch.cat(prompts),
-            "modality": torch.tensor(batch["modality"], device=self.device),
-        }
+        modality_prompts = []
+        for prompt in batch["modality_prompt"]:
+            if isinstance(prompt, Tensor):
+                modality_prompts.append(self.stacked("prompt", [prompt.to(self.device)]))
+            else:
+                # Without a cache, this spares the text encoder a pass for each sample.
+                modality_prompts.append(self.fixed_prompt(prompt.raw, 1))
+        inputs = super().encoded({name: values for name, values in batch.items() if name != "modality_prompt"})
+        inputs["modality_prompt"] = torch.cat(modality_prompts)
+        inputs["modality"] = torch.tensor(batch["modality"], device=self.device)
+        return inputs
 
     def largest_batch(self, size: int) -> Batch:
-        latents, prompts = (
-            dict.fromkeys(_STREAMS, self.zero_latents()),
-            dict.fromkeys(("prompt", "modality_prompt"), self.zero_prompt()),
-        )
+        latents = dict.fromkeys(_STREAMS, self.zero_latents())
+        prompts = dict.fromkeys(("prompt", "modality_prompt"), self.zero_prompt())
         return self.collate([{"seed": 0, "modality": 0} | latents | prompts] * size)
 
     def validation_settings(self) -> list[str]:
         return [name for name, weight in vars(self.tasks).items() if weight]
 
     def batch_loss(self, networks: Networks, batch: Batch) -> Loss:
-        given, seeds, weights = self.encoded(batch), batch["seed"], vars(self.tasks)
+        inputs = self.encoded(batch)
+        seeds = batch["seed"]
+        weights = vars(self.tasks)
         task = self.step.setting or self.step.random("task").choices(list(weights), list(weights.values()))[0]
         t = self.draw_times(seeds)
-        noises = {
-            name: flow_matching.draw_noise(seeds, given[name].shape[1:], self.device, name)
-            for name in _SUPERVISED[task]
-        }
-        streams = given | {name: flow_matching.noised(given[name], noise, t) for name, noise in noises.items()}
-        velocities = _velocities(networks, streams, t, self.with_dropout(given["prompt"], seeds))
-        losses = {
-            name: flow_matching.sample_mse(velocities[name], noise - given[name]).sum()
-            for name, noise in noises.items()
-        }
-        metrics: dict[str, Any] = {f"loss_{name}": loss for name, loss in losses.items()} | {"t": t.sum()}
+
+        # Only the supervised streams get noise. The other one is the condition.
+        noises = {name: self._draw_noise(seeds, inputs, name) for name in _SUPERVISED[task]}
+        noisy = {name: flow_matching.add_noise(inputs[name], noise, t) for name, noise in noises.items()}
+        velocities = _velocities(networks, inputs | noisy, t, self.with_dropout(inputs["prompt"], seeds))
+        losses = {}
+        for name, noise in noises.items():
+            losses[name] = flow_matching.sample_mse(velocities[name], noise - inputs[name]).sum()
+
+        metrics: dict[str, Any] = {f"loss_{name}": loss for name, loss in losses.items()}
+        metrics["t"] = t.sum()
         if self.step.training:
-            metrics |= {f"task/{name}": len(seeds) * (name == task) for name in weights}
-            metrics |= {f"modality/{name}": batch["modality"].count(number) for number, name in enumerate(MODALITIES)}
+            for name in weights:
+                metrics[f"task/{name}"] = len(seeds) if name == task else 0
+            for index, name in enumerate(MODALITIES):
+                metrics[f"modality/{name}"] = batch["modality"].count(index)
         return Loss(torch.stack(list(losses.values())).sum(), metrics)
 
+    def _draw_noise(self, seeds: list[int], inputs: dict[str, Tensor], stream: str) -> Tensor:
+        return flow_matching.draw_noise(seeds, inputs[stream].shape[1:], self.device, stream)
+
     def requested(self, request: Request) -> dict[str, Any]:
-        given = "video" if request.video else "control" if request.control else None
-        request.check(type(self).__name__, may_have=["prompt", "modality", given or ""])
+        source = "video" if request.video else "control"
+        request.check(type(self).__name__, may_have=["prompt", "modality", source])
         modality = request.modality or MODALITIES[0]
         require(modality in MODALITIES, "modality", modality, f"one of {', '.join(MODALITIES)}")
-        if given is None:
+        file = request.video or request.control
+        if not file:
             zeros = self.zero_latents()
             return self._sample(zeros, zeros, request.prompt, modality) | {"seed": request.seed, "task": "text2all"}
-        sample = self.requested_sample(
-            request, dict.fromkeys(("video", modality), getattr(request, given)), whole=False
-        )
+        # The file stands for both streams. The one to generate gives only its shape.
+        sample = self.requested_sample(request, {"video": file, modality: file}, whole=False)
         return sample | {"task": "video2flow" if request.video else "flow2video"}
 
     def generate(self, networks: Networks, batch: Batch) -> dict[str, Tensor]:
-        given, options, names = self.encoded(batch), self.samples, _SUPERVISED[batch.get("task", [self.sample_task])[0]]
+        inputs = self.encoded(batch)
+        options = self.samples
+        task = batch["task"][0] if "task" in batch else self.sample_task
+        names = _SUPERVISED[task]
 
-        def velocity(x: Tensor, t: Tensor) -> Tensor:
-            def under(prompt: Tensor) -> Tensor:
-                velocities = _velocities(networks, given | dict(zip(names, x.split(1), strict=True)), t[:1], prompt)
-                return torch.cat([velocities[name] for name in names])
+        def velocity(x: Tensor, t: Tensor, prompt: Tensor) -> Tensor:
+            # The generated streams lie along x's batch dimension.
+            noisy = dict(zip(names, x.split(1), strict=True))
+            velocities = _velocities(networks, inputs | noisy, t[:1], prompt)
+            return torch.cat([velocities[name] for name in names])
 
+        def guided_velocity(x: Tensor, t: Tensor) -> Tensor:
+            conditional = velocity(x, t, inputs["prompt"])
             if options.guidance == 1:
-                return under(given["prompt"])
-            return flow_matching.guided(
-                under(given["prompt"]), under(self.fixed_prompt(options.negative_prompt, 1)), options.guidance
-            )
+                return conditional
+            unconditional = velocity(x, t, self.fixed_prompt(options.negative_prompt, 1))
+            return flow_matching.apply_guidance(conditional, unconditional, options.guidance)
 
-        noise = torch.cat(
-            [flow_matching.draw_noise(batch["seed"], given[name].shape[1:], self.device, name) for name in names]
-        )
-        latents = flow_matching.euler(
-            velocity, noise, flow_matching.schedule(options.steps or _SAMPLING_STEPS, self.shift)
-        )
+        noise = torch.cat([self._draw_noise(batch["seed"], inputs, name) for name in names])
+        times = flow_matching.schedule(options.steps or _SAMPLING_STEPS, self.shift)
+        latents = flow_matching.euler(guided_velocity, noise, times)
         return dict(zip(names, self.autoencoder.decode(latents), strict=True))
 
 
-def _velocities(networks: Networks, streams: dict[str, Tensor], t: Tensor, prompt: Tensor) -> dict[str, Tensor]:
-    inputs = streams["rgb"], streams["auxiliary"], t, prompt, streams["modality_prompt"], streams["modality"]
-    return {name: each.float() for name, each in zip(_STREAMS, networks["transformer"](*inputs), strict=True)}
+def _velocities(networks: Networks, inputs: dict[str, Tensor], t: Tensor, prompt: Tensor) -> dict[str, Tensor]:
+    """Each stream's velocity, in fp32."""
+    rgb, auxiliary = networks["transformer"](
+        inputs["rgb"], inputs["auxiliary"], t, prompt, inputs["modality_prompt"], inputs["modality"]
+    )
+    return {"rgb": rgb.float(), "auxiliary": auxiliary.float()}

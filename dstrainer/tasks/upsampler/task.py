@@ -24,7 +24,7 @@ from dstrainer.tasks.video.latent_base import LatentTask
 from dstrainer.tasks.video.options import Request
 from dstrainer.tasks.video.task import Batch, Networks
 
-_GROUPS = 32
+_NORM_GROUPS = 32
 
 
 @dataclass(kw_only=True)
@@ -44,10 +44,12 @@ class Noise:
     shift: float = 5.0
 
     def draw(self, seed: int) -> float:
-        chooser = flow_matching.chooser(seed, "sigma")
+        """Draw a sample's noise strength."""
+        rng = flow_matching.seeded_rng(seed, "sigma")
         if self.steps:
-            return flow_matching.schedule(self.schedule_steps, self.shift)[chooser.randint(*self.steps)]
-        return chooser.uniform(*self.sigma or (0, 0))
+            return flow_matching.schedule(self.schedule_steps, self.shift)[rng.randint(*self.steps)]
+        low, high = self.sigma or (0, 0)
+        return rng.uniform(low, high)
 
 
 @dataclass(kw_only=True)
@@ -86,12 +88,11 @@ class LatentUpsampler(LatentTask):
         self.require_within(0, 1, "noise.sigma")
         self.require_within(0, self.noise.schedule_steps - 1, "noise.steps")
         require(self.scale in (1.5, 2, 4), "task.scale", self.scale, "1.5, 2 or 4")
-        require(self.channels % _GROUPS == 0, "task.channels", self.channels, f"a multiple of {_GROUPS}")
+        require(self.channels % _NORM_GROUPS == 0, "task.channels", self.channels, f"a multiple of {_NORM_GROUPS}")
         require(all(0 < each <= 1 for each in self.resolutions), "task.resolutions", self.resolutions, "shares up to 1")
         require(self.latent_weight or self.pixel_weight, "task.pixel_weight", 0, "above 0 if the latent weight is 0")
-        require(
-            not (self.noise.sigma and self.noise.steps), "task.noise.steps", self.noise.steps, "left out with sigma"
-        )
+        has_both_ranges = self.noise.sigma and self.noise.steps
+        require(not has_both_ranges, "task.noise.steps", self.noise.steps, "left out with sigma")
 
     @property
     def is_random(self) -> bool:
@@ -99,7 +100,8 @@ class LatentUpsampler(LatentTask):
 
     @property
     def side_multiple(self) -> int:
-        return math.lcm(stride := self.autoencoder.spatial_stride, round(stride * self.scale))
+        stride = self.autoencoder.spatial_stride
+        return math.lcm(stride, round(stride * self.scale))
 
     def build(self, context: BuildContext, *, only_to_sample: bool) -> dict[str, nn.Module]:
         from diffusers import LTX2LatentUpsamplerModel
@@ -118,64 +120,70 @@ class LatentUpsampler(LatentTask):
     def read_part(self, data_set: DataSet, path: Path) -> Sequence[Part]:
         return [Part(path, read_rows(path, captions=False, encoding=self.encoding), data_set.weight)]
 
-    def join(self, parts: Sequence[Part], cutter: ClipSampler, *, training: bool) -> Any:
-        return ClipSet(parts, cutter, self.sample_of, [1.0, *self.resolutions] if training else [1.0])
+    def join(self, parts: Sequence[Part], sampler: ClipSampler, *, training: bool) -> Any:
+        return ClipSet(parts, sampler, self.sample_of, [1.0, *self.resolutions] if training else [1.0])
 
-    def prepare(self, cut: Clip) -> dict[str, Any]:
-        key = cut.key(), self.scale, self.degradations and (*self.degradations, cut.seed)
+    def prepare(self, clip: Clip) -> dict[str, Any]:
+        degradation_key = (*self.degradations, clip.seed) if self.degradations else self.degradations
+        key = (clip.key(), self.scale, degradation_key)
         sample = {
-            "large": self.latents_of(cut),
-            "small": self.latent_encoding.later("vae", key, lambda: (self._small(cut), None)),
+            "large": self.latents_of(clip),
+            "small": self.latent_encoding.cached_or_pending("vae", key, lambda: (self._small_pixels(clip), None)),
         }
-        return sample | ({"pixels": cut.pixels()} if self.pixel_weight else {})
+        if self.pixel_weight:
+            sample["pixels"] = clip.pixels()
+        return sample
 
-    def _small(self, cut: Clip) -> Tensor:
-        clip = to_float(cut.pixels())
+    def _small_pixels(self, clip: Clip) -> Tensor:
+        pixels = to_float(clip.pixels())
         if self.degradations:
-            clip = degrade(clip, self.degradations, random.Random(cut.seed))
-        return to_bytes(downscale(clip, self.scale))
+            pixels = degrade(pixels, self.degradations, random.Random(clip.seed))
+        return to_bytes(downscale(pixels, self.scale))
 
     def previews(self, batch: Batch) -> Iterator[dict[str, Tensor | str]]:
-        for cut, preview in zip(batch["cut"], super().previews(batch), strict=True):
-            yield preview | {"small": self._small(cut)}
+        for clip, preview in zip(batch["cut"], super().previews(batch), strict=True):
+            yield preview | {"small": self._small_pixels(clip)}
 
     def largest_batch(self, size: int) -> Batch:
         large = self.zero_latents()
-        small = large[..., : round(large.shape[2] / self.scale), : round(large.shape[3] / self.scale)].clone()
+        height = round(large.shape[2] / self.scale)
+        width = round(large.shape[3] / self.scale)
+        small = large[..., :height, :width].clone()
         return self.collate([{"seed": 0, "large": large, "small": small}] * size)
 
     def batch_loss(self, networks: Networks, batch: Batch) -> Loss:
-        given, seeds = self.encoded(batch), batch["seed"]
+        inputs = self.encoded(batch)
+        seeds = batch["seed"]
         is_noised = bool(self.noise.sigma or self.noise.steps)
         if is_noised:
             sigma = torch.tensor([self.noise.draw(seed) for seed in seeds], device=self.device)
             for name in ("small", "large"):
-                given[name] = flow_matching.noised(
-                    given[name], flow_matching.draw_noise(seeds, given[name].shape[1:], self.device, name), sigma
-                )
-        upsampled = self._upsample(networks, given["small"])
-        metrics = {"latent_loss": flow_matching.sample_mse(upsampled, given["large"]).sum()}
+                noise = flow_matching.draw_noise(seeds, inputs[name].shape[1:], self.device, name)
+                inputs[name] = flow_matching.add_noise(inputs[name], noise, sigma)
+        upsampled = self._upsample(networks, inputs["small"])
+        metrics = {"latent_loss": flow_matching.sample_mse(upsampled, inputs["large"]).sum()}
         total = self.latent_weight * metrics["latent_loss"]
-        if "pixels" in given:
-            target = self.autoencoder.decode(given["large"]) if is_noised else to_float(given["pixels"])
+        if "pixels" in inputs:
+            target = self.autoencoder.decode(inputs["large"]) if is_noised else to_float(inputs["pixels"])
             metrics["pixel_loss"] = flow_matching.sample_mse(self.autoencoder.decode(upsampled), target).sum()
             total = total + self.pixel_weight * metrics["pixel_loss"]
         if not self.step.training:
-            interpolated = nn.functional.interpolate(given["small"], upsampled.shape[2:], mode="trilinear")
-            metrics["interpolation_loss"] = flow_matching.sample_mse(interpolated, given["large"]).sum()
+            interpolated = nn.functional.interpolate(inputs["small"], upsampled.shape[2:], mode="trilinear")
+            metrics["interpolation_loss"] = flow_matching.sample_mse(interpolated, inputs["large"]).sum()
         return Loss(total, metrics)
 
     def _upsample(self, networks: Networks, latents: Tensor) -> Tensor:
         return networks["upsampler"](latents.to(self._dtype)).float()
 
     def requested(self, request: Request) -> dict[str, Any]:
-        """The video is the small one, at its own size and rate."""
+        """Take the request's video as the small clip, at its own size and rate."""
         request.check(type(self).__name__, needs=["video"])
-        known, vae = probe_file(str(Path(str(request.video)).expanduser().absolute())), self.autoencoder
-        shape = self.num_frames, known.info.height, known.info.width
-        cutter = ClipSampler(shape, round(self.side_multiple / self.scale), vae.temporal_stride, Clips())
-        cut = cutter.cut(Row(known.path, "", {}), {"video": known}, cutter.shape_for(known), 0)
-        return {"seed": request.seed, "small": self.latents_of(cut)}
+        probed = probe_file(str(Path(str(request.video)).expanduser().absolute()))
+        shape = (self.num_frames, probed.info.height, probed.info.width)
+        side_multiple = round(self.side_multiple / self.scale)
+        sampler = ClipSampler(shape, side_multiple, self.autoencoder.temporal_stride, Clips())
+        clip = sampler.cut(Row(probed.path, "", {}), {"video": probed}, sampler.shape_for(probed), 0)
+        return {"seed": request.seed, "small": self.latents_of(clip)}
 
     def generate(self, networks: Networks, batch: Batch) -> dict[str, Tensor]:
         small = self.encoded({"small": batch["small"]})["small"]

@@ -1,4 +1,4 @@
-"""The loader reads what the cache has. The rest is encoded on the device, and fills the cache."""
+"""Encode through the latent cache. The loader reads what it has; the rest is encoded on the device, and fills it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from dstrainer.models.wan.encoders import FrozenEncoder
 
 
 @dataclass
-class Pending:
-    """An input for the encoder of that name."""
+class PendingInput:
+    """An input that the named encoder has yet to encode, and the cache entry for the result."""
 
     encoder: str
     raw: Any
@@ -21,25 +21,29 @@ class Pending:
 
 
 @dataclass
-class Encoding:
+class CachedEncoders:
+    """A task's encoders by name, and the cache of their results if there is one."""
+
     encoders: dict[str, FrozenEncoder]
     cache: LatentCache | None
 
-    def later(self, encoder: str, key: object, make: Callable[[], Any]) -> Tensor | Pending:
-        """`key` is all that `make()` depends on."""
+    def cached_or_pending(self, encoder: str, key: object, make: Callable[[], Any]) -> Tensor | PendingInput:
+        """Return the cached result, or else the input that `make()` gives. `key` is all that `make()` depends on."""
         if self.cache is None:
-            return Pending(encoder, make(), None)
+            return PendingInput(encoder, make(), None)
         entry = entry_name(encoder, self.encoders[encoder].digest, key)
         cached = self.cache.get(entry)
-        return Pending(encoder, make(), entry) if cached is None else cached
+        return PendingInput(encoder, make(), entry) if cached is None else cached
 
-    def now(self, items: Sequence[Tensor | Pending], device: torch.device) -> list[Tensor]:
-        pending = [item for item in items if isinstance(item, Pending)]
-        results = (
-            self.encoders[pending[0].encoder].encode_each([item.raw for item in pending], device) if pending else []
-        )
+    def resolve(self, items: Sequence[Tensor | PendingInput], device: torch.device) -> list[Tensor]:
+        """Return the items as tensors on the device. The pending ones, all for one encoder, are encoded and cached."""
+        pending = [item for item in items if isinstance(item, PendingInput)]
+        results = []
+        if pending:
+            encoder = self.encoders[pending[0].encoder]
+            results = encoder.encode_each([item.raw for item in pending], device)
         for item, result in zip(pending, results, strict=True):
             if self.cache and item.entry:
                 self.cache.put(item.entry, result)
-        fresh = iter(results)
-        return [next(fresh) if isinstance(item, Pending) else item.to(device) for item in items]
+        encoded = iter(results)
+        return [next(encoded) if isinstance(item, PendingInput) else item.to(device) for item in items]

@@ -21,11 +21,13 @@ Time = TypeVar("Time", float, Tensor)
 _TIMESTEPS = 1000
 
 
-def shifted(u: Time, shift: float) -> Time:
+def shift_time(u: Time, shift: float) -> Time:
+    """Move a time toward the noisy end, for a shift above 1."""
     return shift * u / (1 + (shift - 1) * u)
 
 
-def chooser(seed: int, purpose: str) -> random.Random:
+def seeded_rng(seed: int, purpose: str) -> random.Random:
+    """A generator of its own for one sample and one purpose."""
     return random.Random(derive_seed(int(seed), purpose))
 
 
@@ -37,30 +39,39 @@ def draw_times(
     distribution: Literal["logit_normal", "uniform"] = "logit_normal",
     purpose: str = "time",
 ) -> Tensor:
-    choosers = [chooser(seed, purpose) for seed in seeds]
-    draws = [each.random() if distribution == "uniform" else each.gauss() for each in choosers]
-    u = torch.tensor(draws, dtype=torch.float32, device=device)
-    return shifted(u if distribution == "uniform" else u.sigmoid(), shift)
+    """Draw one shifted time for each seed."""
+    rngs = [seeded_rng(seed, purpose) for seed in seeds]
+    if distribution == "uniform":
+        u = torch.tensor([rng.random() for rng in rngs], dtype=torch.float32, device=device)
+    else:
+        u = torch.tensor([rng.gauss() for rng in rngs], dtype=torch.float32, device=device).sigmoid()
+    return shift_time(u, shift)
 
 
 def draw_noise(seeds: Sequence[int], shape: Sequence[int], device: torch.device, purpose: str = "noise") -> Tensor:
-    """One fp32 tensor of `shape` for each seed, stacked."""
-    generators = (torch.Generator("cpu").manual_seed(derive_seed(int(seed), purpose)) for seed in seeds)
-    noises = [torch.randn(tuple(shape), generator=each, dtype=torch.float32, device="cpu") for each in generators]
+    """Draw one fp32 tensor of `shape` for each seed, and stack them."""
+    noises = []
+    for seed in seeds:
+        generator = torch.Generator("cpu").manual_seed(derive_seed(int(seed), purpose))
+        noises.append(torch.randn(tuple(shape), generator=generator, dtype=torch.float32, device="cpu"))
     return torch.stack(noises).to(device)
 
 
-def spread(t: Tensor, like: Tensor) -> Tensor:
-    """Values for each sample, or for each frame of (B, C, T, H, W), in a shape that broadcasts against `like`."""
-    return t[:, None, :, None, None] if t.dim() == 2 else t.view(-1, *[1] * (like.dim() - 1))
+def broadcast_to_latents(values: Tensor, latents: Tensor) -> Tensor:
+    """Shape values for each sample, or for each frame of (B, C, T, H, W), so that they broadcast against `latents`."""
+    if values.dim() == 2:
+        return values[:, None, :, None, None]
+    return values.view(-1, *[1] * (latents.dim() - 1))
 
 
-def noised(x: Tensor, noise: Tensor, t: Tensor) -> Tensor:
-    return (1 - spread(t, x)) * x + spread(t, x) * noise
+def add_noise(x: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+    t = broadcast_to_latents(t, x)
+    return (1 - t) * x + t * noise
 
 
-def denoised(x_t: Tensor, velocity: Tensor, t: Tensor) -> Tensor:
-    return x_t - spread(t, x_t) * velocity
+def predict_clean(x_t: Tensor, velocity: Tensor, t: Tensor) -> Tensor:
+    """Follow the velocity from time `t` straight to time 0."""
+    return x_t - broadcast_to_latents(t, x_t) * velocity
 
 
 def sample_mse(prediction: Tensor, target: Tensor) -> Tensor:
@@ -68,20 +79,22 @@ def sample_mse(prediction: Tensor, target: Tensor) -> Tensor:
     return (prediction.float() - target.float()).square().flatten(1).mean(1)
 
 
-def guided(conditional: Tensor, unconditional: Tensor, guidance: float | Tensor) -> Tensor:
+def apply_guidance(conditional: Tensor, unconditional: Tensor, guidance: float | Tensor) -> Tensor:
+    """Classifier-free guidance."""
     return unconditional + guidance * (conditional - unconditional)
 
 
 def schedule(steps: int, shift: float = 1.0) -> list[float]:
     """The `steps + 1` times of sampling, from 1 down to 0."""
-    return [shifted(1 - step / steps, shift) for step in range(steps + 1)]
+    return [shift_time(1 - step / steps, shift) for step in range(steps + 1)]
 
 
 def euler(velocity: Callable[[Tensor, Tensor], Tensor], noise: Tensor, times: Sequence[float]) -> Tensor:
     """Follow `velocity(x, t)`, with t of shape (B), from the first time to the last."""
     x = noise
-    for t, following in pairwise(times):
-        x = x + (following - t) * velocity(x, torch.full((len(x),), t, dtype=torch.float32, device=x.device))
+    for time, next_time in pairwise(times):
+        t = torch.full((len(x),), time, dtype=torch.float32, device=x.device)
+        x = x + (next_time - time) * velocity(x, t)
     return x
 
 
@@ -90,7 +103,8 @@ def predict(transformer: Any, x: Tensor, t: Tensor, text: Tensor, image: Tensor 
     dtype = transformer.proj_out.weight.dtype
     if t.dim() == 2:
         _, patch_height, patch_width = transformer.config.patch_size
-        t = t.repeat_interleave((x.shape[3] // patch_height) * (x.shape[4] // patch_width), dim=1)
+        tokens_per_frame = (x.shape[3] // patch_height) * (x.shape[4] // patch_width)
+        t = t.repeat_interleave(tokens_per_frame, dim=1)
     return transformer(
         hidden_states=x.to(dtype),
         # In bf16, 999 would become 1000.

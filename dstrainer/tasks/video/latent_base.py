@@ -23,7 +23,7 @@ from dstrainer.data.video.probe_cache import probe_file
 from dstrainer.errors import UserError, require
 from dstrainer.models.pretrained_files import Component
 from dstrainer.models.wan.encoders import FrozenEncoder, Vae
-from dstrainer.tasks.video.cached_encoding import Encoding, Pending
+from dstrainer.tasks.video.cached_encoding import CachedEncoders, PendingInput
 from dstrainer.tasks.video.options import Request
 from dstrainer.tasks.video.size_checks import check_sizes
 from dstrainer.tasks.video.task import Batch, VideoTask
@@ -71,11 +71,12 @@ class LatentTask(VideoTask):
 
     @property
     @abstractmethod
-    def side_multiple(self) -> int: ...
+    def side_multiple(self) -> int:
+        """What a clip's height and width must be multiples of."""
 
     @abstractmethod
-    def prepare(self, cut: Clip) -> dict[str, Any]:
-        """A sample's own values. Tensors and pending ones among them are encoded and stacked by `encoded`."""
+    def prepare(self, clip: Clip) -> dict[str, Any]:
+        """The task's own values for a sample. `encoded` later encodes and stacks its tensors and pending inputs."""
 
     @property
     def playing_fps(self) -> float:
@@ -94,92 +95,104 @@ class LatentTask(VideoTask):
         return {"vae": self.autoencoder}
 
     @cached_property
-    def latent_encoding(self) -> Encoding:
+    def latent_encoding(self) -> CachedEncoders:
         cache = LatentCache(Path(self.cache).expanduser().absolute()) if self.cache else None
-        return Encoding(self.make_encoders(), cache)
+        return CachedEncoders(self.make_encoders(), cache)
 
     @cached_property
-    def cutter(self) -> ClipSampler:
-        shape, sides, frames = (
-            (self.num_frames, self.height, self.width),
-            self.side_multiple,
-            self.autoencoder.temporal_stride,
-        )
-        check_sizes(*shape, side_multiple=sides, frame_multiple=frames)
-        return ClipSampler(shape, sides, frames, self.clips)
+    def clip_sampler(self) -> ClipSampler:
+        shape = (self.num_frames, self.height, self.width)
+        side_multiple = self.side_multiple
+        frame_multiple = self.autoencoder.temporal_stride
+        check_sizes(*shape, side_multiple=side_multiple, frame_multiple=frame_multiple)
+        return ClipSampler(shape, side_multiple, frame_multiple, self.clips)
 
     def zero_latents(self) -> Tensor:
-        return torch.zeros(self.autoencoder.latent_shape(*self.cutter.shape))
+        return torch.zeros(self.autoencoder.latent_shape(*self.clip_sampler.shape))
 
     def read_part(self, data_set: DataSet, path: Path) -> Sequence[Part]:
+        """Read the rows of one of the data sets that --task.data lists."""
         return [Part(path, read_rows(path, encoding=self.encoding), data_set.weight)]
 
-    def join(self, parts: Sequence[Part], cutter: ClipSampler, *, training: bool) -> Any:
-        return ClipSet(parts, cutter, self.sample_of)
+    def join(self, parts: Sequence[Part], sampler: ClipSampler, *, training: bool) -> Any:
+        """Join the parts into one data set."""
+        return ClipSet(parts, sampler, self.sample_of)
 
-    def sample_of(self, cut: Clip) -> dict[str, Any]:
+    def sample_of(self, clip: Clip) -> dict[str, Any]:
         # The copy holds no pixels.
-        return {"seed": random.getrandbits(62), "cut": replace(cut)} | self.prepare(cut)
+        return {"seed": random.getrandbits(62), "cut": replace(clip)} | self.prepare(clip)
 
     @cached_property
     def data_sets(self) -> tuple[Any, Any]:
-        # Validation has no augmentation, and counts each sample once.
-        still = replace(self.cutter, options=replace(self.clips, random_start=False, random_crop=False, variants=1))
-        training = self.join(self._parts(self.data, "data"), self.cutter, training=True)
-        held_out = self.held_out and self.join(self._parts(self.held_out, "val_data"), still, training=False)
-        for encoder in self.latent_encoding.encoders.values() if self.cache else ():
-            encoder.digest  # noqa: B018 (found once here, and not in each worker)
-        return training, held_out or None
+        sampler = self.clip_sampler
+        training = self.join(self._read_parts(self.data, "data"), sampler, training=True)
+        validation = None
+        if self.val_source:
+            # Validation has no augmentation, and counts each sample once.
+            options = replace(self.clips, random_start=False, random_crop=False, variants=1)
+            parts = self._read_parts(self.val_source, "val_data")
+            validation = self.join(parts, replace(sampler, options=options), training=False)
+        if self.cache:
+            for encoder in self.latent_encoding.encoders.values():
+                encoder.digest  # noqa: B018 (computed once here, and not in each worker)
+        return training, validation or None
 
-    def _parts(self, data: str | list[DataSet], option: str) -> list[Part]:
+    def _read_parts(self, data: str | list[DataSet], option: str) -> list[Part]:
         require(data, f"task.{option}", data, "a manifest or a folder")
+        data_sets = [DataSet(path=data)] if isinstance(data, str) else data
         parts: list[Part] = []
-        for each in [DataSet(path=data)] if isinstance(data, str) else data:
-            require(each.weight is None or 0 < each.weight < math.inf, f"task.{option}.weight", each.weight, "above 0")
-            parts += self.read_part(each, Path(each.path).expanduser().absolute())
+        for data_set in data_sets:
+            weight = data_set.weight
+            require(weight is None or 0 < weight < math.inf, f"task.{option}.weight", weight, "above 0")
+            parts += self.read_part(data_set, Path(data_set.path).expanduser().absolute())
         return [replace(part, rows=part.rows[: self.clips.max_samples]) for part in parts]
 
-    def latents_of(self, cut: Clip, column: str = "video", *, shown: Tensor | None = None, how: object = None) -> Any:
-        """`shown` is a mask of the pixels to keep, and `how` all that it depends on."""
-        return self.latent_encoding.later("vae", (cut.key(column), how), lambda: (cut.pixels(column), shown))
+    def latents_of(self, clip: Clip, column: str = "video", *, shown: Tensor | None = None, how: object = None) -> Any:
+        """The clip's cached or pending latents. `shown` is a mask of the pixels to keep, and `how` its cache key."""
+        key = (clip.key(column), how)
+        return self.latent_encoding.cached_or_pending("vae", key, lambda: (clip.pixels(column), shown))
 
     def encoded(self, batch: Batch) -> dict[str, Tensor]:
-        return {
-            name: self.stacked(name, self.latent_encoding.now(items, self.device))
-            for name, items in batch.items()
-            if isinstance(items[0], Tensor | Pending)
-        }
+        """Encode the batch's pending inputs, and stack its tensors on the device. Other values are left out."""
+        tensors = {}
+        for name, items in batch.items():
+            if isinstance(items[0], Tensor | PendingInput):
+                tensors[name] = self.stacked(name, self.latent_encoding.resolve(items, self.device))
+        return tensors
 
     def stacked(self, name: str, values: list[Tensor]) -> Tensor:
         return torch.stack(values)
 
     def encode_constants(self) -> None:
-        """For `dstrainer cache`: what training encodes beside its samples."""
+        """Encode what training needs beside its samples, for `dstrainer cache`."""
 
     def requested_sample(self, request: Request, files: Mapping[str, str], *, whole: bool) -> dict[str, Any]:
-        """With `whole` it has num_frames frames, and the last one of the input stays."""
+        """Make a sample of a request's files. With `whole` it has num_frames frames, the input's last one repeated."""
         paths = {column: str(Path(name).expanduser().absolute()) for column, name in files.items()}
-        known = {column: probe_file(path) for column, path in paths.items() if column != "audio"}
-        cutter = replace(
-            self.cutter, options=replace(self.clips, length_buckets=True, random_start=False, random_crop=False)
-        )
-        frames, height, width = cutter.shape_for(known["video"])
-        cut = cutter.cut(
-            Row(files["video"], request.prompt, paths), known, (self.num_frames if whole else frames, height, width), 0
-        )
-        return self.sample_of(cut) | {"seed": request.seed}
+        probed = {column: probe_file(path) for column, path in paths.items() if column != "audio"}
+        options = replace(self.clips, length_buckets=True, random_start=False, random_crop=False)
+        sampler = replace(self.clip_sampler, options=options)
+        frames, height, width = sampler.shape_for(probed["video"])
+        if whole:
+            frames = self.num_frames
+        clip = sampler.cut(Row(files["video"], request.prompt, paths), probed, (frames, height, width), 0)
+        return self.sample_of(clip) | {"seed": request.seed}
 
     def previews(self, batch: Batch) -> Iterator[dict[str, Tensor | str]]:
-        for cut in batch["cut"]:
-            yield (
-                {"caption": f"{cut.row.name}\n{cut.row.prompt}", **{c: cut.pixels(c) for c in cut.files}} if cut else {}
-            )
+        for clip in batch["cut"]:
+            # Precomputed latents and bare prompts have no clip.
+            if not clip:
+                yield {}
+                continue
+            videos = {column: clip.pixels(column) for column in clip.files}
+            yield {"caption": f"{clip.row.name}\n{clip.row.prompt}", **videos}
 
     def other_device_bytes(self, context: BuildContext) -> int:
-        """A cache that has entries is taken to be full."""
+        """The encoders' weights. A cache that has entries is taken to be full, so only sample videos need the VAE."""
         encoders = list(self.latent_encoding.encoders.values())
-        if self.latent_encoding.cache and any(self.latent_encoding.cache.folder.glob("*/*.safetensors")):
-            encoders = [self.autoencoder] * bool(self.samples.count or self.samples.prompts)
+        cache = self.latent_encoding.cache
+        if cache and any(cache.folder.glob("*/*.safetensors")):
+            encoders = [self.autoencoder] if self.samples.count or self.samples.prompts else []
         sizes = [encoder.device_bytes() for encoder in encoders]
         return max(sizes, default=0) if self.offload_encoders else sum(sizes)
 

@@ -1,4 +1,4 @@
-"""Fill the latent cache. Each rank takes every so-manyth sample and needs no other, so any launcher will do."""
+"""Fill the latent cache. Each rank takes every nth sample and talks to no other rank, so any launcher will do."""
 
 import logging
 from contextlib import closing
@@ -12,17 +12,19 @@ from dstrainer.data.loader import BatchMaker, load_batches
 from dstrainer.data.order import MicroBatch
 from dstrainer.data.video.dataset import ClipSet
 from dstrainer.distributed.launcher import Placement
-from dstrainer.tasks.video.cached_encoding import Pending
+from dstrainer.tasks.video.cached_encoding import PendingInput
 from dstrainer.tasks.video.latent_base import LatentTask
 from dstrainer.utils.devices import to_device
 
 logger = logging.getLogger(__name__)
 
-_LINES_OF_PROGRESS = 10
+_PROGRESS_LINES = 10
 
 
 @dataclass
 class _Variants:
+    """A data set in which each sample stands `count` times, once for each of its augmented variants."""
+
     data: Any
     count: int
 
@@ -30,44 +32,49 @@ class _Variants:
         return len(self.data) * self.count
 
     def __getitem__(self, index: int) -> Any:
-        return (
-            self.data.variant(*divmod(index, self.count))
-            if isinstance(self.data, ClipSet)
-            else self.data[index // self.count]
-        )
+        sample, variant = divmod(index, self.count)
+        if isinstance(self.data, ClipSet):
+            return self.data.variant(sample, variant)
+        return self.data[sample]
 
 
 def fill_cache(task: LatentTask, workers: int) -> None:
+    """Encode this rank's share of the training and validation samples."""
     placement = Placement.from_environment()
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         torch.accelerator.set_device_index(placement.local_rank)
         task.device = torch.device(accelerator.type, placement.local_rank)
-    training, held_out = task.data_sets
-    _fill(task, "training", _Variants(training, task.clips.variants if task.is_random else 1), placement, workers)
-    if held_out:
-        _fill(task, "validation", _Variants(held_out, 1), placement, workers)
+    training, validation = task.data_sets
+    variants = task.clips.variants if task.is_random else 1
+    _encode_split(task, "training", _Variants(training, variants), placement, workers)
+    if validation:
+        _encode_split(task, "validation", _Variants(validation, 1), placement, workers)
     task.encode_constants()
 
 
-def _fill(task: LatentTask, name: str, samples: _Variants, placement: Placement, workers: int) -> None:
-    plans = [MicroBatch([index]) for index in range(placement.rank, len(samples), placement.size)]
-    unreadable, encoded = list(getattr(samples.data, "left_out", ()) if placement.rank == 0 else ()), 0
-    with closing(load_batches(BatchMaker(task, samples, 0, training=False), plans, workers)) as batches:
-        bar = tqdm(batches, name, len(plans), leave=False, disable=placement.local_rank > 0 or None)
+def _encode_split(task: LatentTask, name: str, samples: _Variants, placement: Placement, workers: int) -> None:
+    micro_batches = [MicroBatch([index]) for index in range(placement.rank, len(samples), placement.size)]
+    unreadable = list(getattr(samples.data, "left_out", ())) if placement.rank == 0 else []
+    encoded = 0
+    log_every = max(100, len(micro_batches) // _PROGRESS_LINES)
+    with closing(load_batches(BatchMaker(task, samples, 0, training=False), micro_batches, workers)) as batches:
+        # With None, tqdm draws the bar only on a terminal.
+        disable = True if placement.local_rank > 0 else None
+        bar = tqdm(batches, name, len(micro_batches), leave=False, disable=disable)
         for done, batch in enumerate(bar, 1):
             unreadable += batch.unreadable.values()
-            if batch.count and any(isinstance(values[0], Pending) for values in batch.content.values()):
+            if batch.count and any(isinstance(values[0], PendingInput) for values in batch.content.values()):
                 task.encoded(to_device(batch.content, task.device))
                 encoded += 1
-            if bar.disable and placement.local_rank == 0 and done % max(100, len(plans) // _LINES_OF_PROGRESS) == 0:
-                logger.info("Rank %d: %d of %d %s samples.", placement.rank, done, len(plans), name)
+            if bar.disable and placement.local_rank == 0 and done % log_every == 0:
+                logger.info("Rank %d: %d of %d %s samples.", placement.rank, done, len(micro_batches), name)
     for cause in unreadable:
         logger.warning("Left out: %s", cause)
     logger.info(
         "Rank %d encoded %d of its %d %s samples; %d cannot be read.",
         placement.rank,
         encoded,
-        len(plans),
+        len(micro_batches),
         name,
         len(unreadable),
     )

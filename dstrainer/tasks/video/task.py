@@ -1,4 +1,4 @@
-"""What every video task is: sizes, sample videos, a preview, and an export that `dstrainer sample` can use."""
+"""The base of every video task: sizes, sample videos, a preview, and an export that `dstrainer sample` can use."""
 
 import copy
 import inspect
@@ -59,18 +59,22 @@ class VideoTask(Task):
         check_encoding(self.encoding)
         self.require_positive("num_frames height width samples.steps")
         self.require_within(0, math.inf, "preview samples.count samples.every samples.guidance")
-        # The option has the method's name.
-        self._options, self.held_out = asdict(self), vars(self).pop("val_data")
-        self.device, self.step = torch.device("cpu"), Step(0, 0, training=False)
+        self._options = asdict(self)
+        # The option has the name of a method, and would hide it.
+        self.val_source = vars(self).pop("val_data")
+        self.device = torch.device("cpu")
+        self.step = Step(0, 0, training=False)
+        # The batches that the Preview callback has yet to write.
         self.unpreviewed: list[Batch] = []
 
     def require_positive(self, options: str) -> None:
+        """Check that the options, separated by spaces, are above 0 or unset."""
         for option in options.split():
             value = attrgetter(option)(self)
             require(value is None or 0 < value < math.inf, f"task.{option}", value, "more than 0")
 
     def require_within(self, low: float, high: float, options: str) -> None:
-        """A pair is a range, and must not fall."""
+        """Check that the options, separated by spaces, are within the bounds or unset. A pair is a range."""
         bounds = f"{low} or more" if high == math.inf else f"from {low} to {high}"
         for option in options.split():
             value = attrgetter(option)(self)
@@ -81,32 +85,33 @@ class VideoTask(Task):
 
     @abstractmethod
     def build(self, context: BuildContext, *, only_to_sample: bool) -> dict[str, nn.Module]:
-        """With `only_to_sample`, those that `generate` needs."""
+        """Build the networks; with `only_to_sample`, only those that `generate` needs."""
 
     @abstractmethod
     def batch_loss(self, networks: Networks, batch: Batch) -> Loss:
-        """Summed over the samples."""
+        """The loss, summed over the samples."""
 
     @abstractmethod
     def requested(self, request: Request) -> dict[str, Any]:
-        """A sample that `generate` can take."""
+        """Turn a request into a sample that `generate` can take."""
 
     @abstractmethod
     def generate(self, networks: Networks, batch: Batch) -> dict[str, Tensor]:
-        """Videos (3, T, H, W) for a batch of one, the result first."""
+        """Generate videos (3, T, H, W) by name for a batch of one, the result first."""
 
     @abstractmethod
     def previews(self, batch: Batch) -> Iterator[dict[str, Tensor | str]]:
-        """Each sample's videos and texts."""
+        """Yield each sample's videos and texts, by name."""
 
     @property
     @abstractmethod
-    def playing_fps(self) -> float: ...
+    def playing_fps(self) -> float:
+        """The frame rate of the videos that are written."""
 
     @property
     @abstractmethod
     def data_sets(self) -> tuple[Any, Any]:
-        """For training, and for validation or None."""
+        """The training data set, and the validation data set or None."""
 
     def train_data(self) -> Any:
         return self.data_sets[0]
@@ -133,14 +138,27 @@ class VideoTask(Task):
         return self.batch_loss(networks, batch)
 
     def callbacks(self) -> list[Callback]:
-        wants_samples = self.samples.count or self.samples.prompts
-        return [*([Preview(self)] if self.preview else []), *([SampleVideos(self)] if wants_samples else [])]
+        callbacks: list[Callback] = []
+        if self.preview:
+            callbacks.append(Preview(self))
+        if self.samples.count or self.samples.prompts:
+            callbacks.append(SampleVideos(self))
+        return callbacks
 
     def save_config(self, name: str, network: nn.Module, folder: Path) -> None:
+        """Also write the task's options, from which `dstrainer sample` rebuilds it."""
         super().save_config(name, network, folder)
         options = copy.deepcopy(self._options)
-        for group in (options, options.get("lip_sync", {})):
-            for option in ("model", "vae", "encoder", "teacher", "student"):
-                if group.get(option) and (path := Path(group[option]).expanduser()).exists():
-                    group[option] = str(path.absolute())
+        _make_model_paths_absolute(options)
+        _make_model_paths_absolute(options.get("lip_sync", {}))
         (folder / TASK_FILE).write_bytes(json_bytes({"class_path": type(self).__name__, "init_args": options}))
+
+
+def _make_model_paths_absolute(options: dict[str, Any]) -> None:
+    """Change the options in place. A name on the hub stays as it is."""
+    for option in ("model", "vae", "encoder", "teacher", "student"):
+        if not options.get(option):
+            continue
+        path = Path(options[option]).expanduser()
+        if path.exists():
+            options[option] = str(path.absolute())
