@@ -67,8 +67,8 @@ def our_rank(folder: Path, micro_batches: int, *, lean: bool) -> None:
 
     class Timed(Callback):
         def on_start(self, trainer: Trainer) -> None:
-            engine = trainer._run.engine
-            self.stopwatch = Stopwatch(engine._engine, engine.optimizer, "update", folder / "seconds.json")
+            run = trainer._run
+            self.stopwatch = Stopwatch(run.engine._deepspeed, run.updater.optimizers, "update", folder / "seconds.json")
 
         def on_step_end(self, *arguments: Any) -> None:
             self.stopwatch.end_step()

@@ -22,7 +22,8 @@ class TrainerView(Protocol):
     def task(self) -> Any: ...
 
     @property
-    def config(self) -> TrainConfig: ...
+    def config(self) -> TrainConfig:
+        """A `ResolvedConfig`: the options in force, with none left open."""
 
     @property
     def step(self) -> int: ...

@@ -1,4 +1,4 @@
-"""What happens around the steps. Importing this is quick."""
+"""The built-in callbacks, which observe a run. Importing this is quick."""
 
 from dstrainer.callbacks.profiler import Profiler
 

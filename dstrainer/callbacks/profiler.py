@@ -34,15 +34,15 @@ class Profiler(Callback):
 
     def on_start(self, trainer: TrainerView) -> None:
         self._start_after = trainer.step + self.skip
-        self._follow(trainer)
+        self._start_or_stop(trainer)
 
     def on_step_end(self, trainer: TrainerView, metrics: Mapping[str, float]) -> None:
-        self._follow(trainer)
+        self._start_or_stop(trainer)
 
     def on_end(self, trainer: TrainerView) -> None:
         self._write(trainer)
 
-    def _follow(self, trainer: TrainerView) -> None:
+    def _start_or_stop(self, trainer: TrainerView) -> None:
         from torch.profiler import profile
 
         if trainer.step == self._start_after and (self.all_ranks or trainer.rank == 0):
@@ -52,7 +52,8 @@ class Profiler(Callback):
             self._write(trainer)
 
     def _write(self, trainer: TrainerView) -> None:
-        profile, self._profile = self._profile, None
+        profile = self._profile
+        self._profile = None
         if profile is None:
             return
         profile.stop()

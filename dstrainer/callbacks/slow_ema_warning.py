@@ -1,6 +1,4 @@
-"""Say so when the average slows the run down."""
-
-from __future__ import annotations
+"""Warn when the EMA slows the run down."""
 
 import logging
 from collections.abc import Mapping
@@ -16,6 +14,8 @@ _UPDATES_MEASURED = 3
 
 @dataclass
 class EmaCost(Callback):
+    """Compares the EMA's time with the steps' over a few EMA updates at a time, and warns once."""
+
     _steps: int = 0
     _ema_seconds: float = 0.0
     _step_seconds: float = 0.0
@@ -28,7 +28,8 @@ class EmaCost(Callback):
         if self._warned or self._steps % (_UPDATES_MEASURED * trainer.config.ema.every):
             return
         share = self._ema_seconds / self._step_seconds
-        self._ema_seconds = self._step_seconds = 0.0
+        self._ema_seconds = 0.0
+        self._step_seconds = 0.0
         if share > _TOLERATED_SHARE:
             self._warned = True
             logger.warning(

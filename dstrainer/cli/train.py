@@ -84,9 +84,11 @@ def run_words(parser: ArgumentParser, words: list[str]) -> int:
 
 
 def _would_be_restarted(trainer: "Trainer") -> bool:
-    """torchrun restarts after any status but 0. That is right after a signal, as when a node is taken away."""
-    is_signalled = str(trainer._run.preempted_by).startswith(("SIG", "the end of"))
-    return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not is_signalled
+    """Whether torchrun would undo a stop that the user has asked for.
+
+    It restarts after any status but 0. That is right after a signal, as when a node is taken away.
+    """
+    return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and not trainer._stop.is_from_outside
 
 
 def _train_config(built: Namespace) -> TrainConfig:

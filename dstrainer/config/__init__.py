@@ -1,6 +1,6 @@
 """The options of a run, as dataclasses."""
 
-from dstrainer.config.options import (
+from dstrainer.config.groups import (
     CheckpointConfig,
     ClipGuardConfig,
     EmaConfig,
@@ -8,13 +8,12 @@ from dstrainer.config.options import (
     NetworkConfig,
     OptimizerConfig,
     ParameterGroup,
-    Precision,
     ScheduleConfig,
     ScheduleName,
-    TrainConfig,
     ValidationConfig,
     WandbConfig,
 )
+from dstrainer.config.train_config import Precision, TrainConfig
 
 __all__ = [
     "CheckpointConfig",

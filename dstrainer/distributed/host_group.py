@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from dstrainer.distributed.launcher import await_count
@@ -39,6 +40,12 @@ class HostGroup:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.group)
         return values
+
+    def any(self, flag: bool) -> bool:
+        """Whether the flag is set on any rank. It pickles nothing, and takes one collective to `all_gather`'s two."""
+        count = torch.tensor(int(flag), device="cpu")
+        dist.all_reduce(count, group=self.group)
+        return bool(count)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value on rank 0, and nothing on the others."""

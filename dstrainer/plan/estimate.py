@@ -11,7 +11,7 @@ import numpy as np
 from dstrainer.plan.parameter_shapes import Inventory, ParameterShape
 from dstrainer.plan.state_sizes import ema_bytes, moment_bytes, network_backend
 from dstrainer.update.ema import BUNDLE
-from dstrainer.zero.config.resolve import Settings
+from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.memory_model import DEVICE, FP32, HOST, Footprint, Held, Stretch, footprint_class, held
 from dstrainer.zero.patches import lean_offload
 

@@ -13,7 +13,7 @@ from dstrainer.config import TrainConfig
 from dstrainer.errors import UserError
 from dstrainer.tensors.keys import split_key
 from dstrainer.zero.build_networks import checked_networks, full_shape, model_size
-from dstrainer.zero.config.resolve import ModelSize, Settings
+from dstrainer.zero.config.settings import ModelSize, Settings
 from dstrainer.zero.task_module import TaskModule
 
 

@@ -12,7 +12,8 @@ from dstrainer.plan.state_sizes import network_backend
 from dstrainer.plan.trace_activations import trace_passes
 from dstrainer.utils.host_memory import resident_bytes
 from dstrainer.zero import accelerator
-from dstrainer.zero.config.resolve import Settings, resolve_settings
+from dstrainer.zero.config.resolve import resolve_settings
+from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.memory_model import DEVICE, Stretch
 
 # The share of memory that a plan may fill. The rest is for the plan's own error, and on a GPU for the CUDA

@@ -25,7 +25,7 @@ from dstrainer.plan.state_sizes import FileSizes, disk_bytes, ema_bytes, file_si
 from dstrainer.utils.host_memory import host_limit, resident_bytes
 from dstrainer.utils.sizes import in_gib
 from dstrainer.zero import accelerator
-from dstrainer.zero.config.resolve import Settings
+from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.memory_model import FP32
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from dstrainer.config import TrainConfig
 from dstrainer.plan.parameter_shapes import Inventory, ParameterShape
 from dstrainer.update.backends import OptimizerBackend, backend_for
-from dstrainer.zero.config.resolve import Settings
+from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.memory_model import FP32
 
 

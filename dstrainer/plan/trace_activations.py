@@ -14,7 +14,7 @@ from dstrainer.api.task import Step, Task
 from dstrainer.plan.fake_tensor_tracker import FakeTensorTracker
 from dstrainer.plan.parameter_shapes import Inventory
 from dstrainer.zero.activation_checkpointing import Stashed, enable_recomputation, to_host
-from dstrainer.zero.config.resolve import Settings
+from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.memory_model import Stretch
 from dstrainer.zero.task_module import TaskModule
 

@@ -6,57 +6,58 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from dstrainer.api.task import Samples
 from dstrainer.errors import UserError
-from dstrainer.training.state import Run
+from dstrainer.training.data_position import DataPosition
 
 logger = logging.getLogger(__name__)
 
-_ON_THE_CONSOLE = 10
+_MOST_ON_THE_CONSOLE = 10
+
+# By a sample's index, why it cannot be read.
+Causes = Mapping[int, str]
 
 
-def report_left_out(samples: Samples, share: float) -> None:
-    """Those that the data set found at the start."""
+def merge_causes(parts: Iterable[Causes]) -> dict[int, str]:
+    """What several batches or ranks have met, in the order of the samples."""
+    pairs = [pair for causes in parts for pair in causes.items()]
+    return dict(sorted(pairs))
+
+
+def report_left_out(samples: Samples, max_share: float) -> None:
+    """Report the samples that the data set has found unusable at the start."""
     left_out = _left_out(samples)
+    if not left_out:
+        return
     for number, cause in enumerate(left_out):
-        logger.warning("Left out: %s", cause, extra={"file_only": number >= _ON_THE_CONSOLE})
-    if left_out:
-        logger.warning(
-            "%d sample(s) are left out, and %d remain. train.log names them all.", len(left_out), len(samples)
-        )
-        _check_share(samples, 0, share, left_out[0])
+        logger.warning("Left out: %s", cause, extra={"file_only": number >= _MOST_ON_THE_CONSOLE})
+    logger.warning("%d sample(s) are left out, and %d remain. train.log names them all.", len(left_out), len(samples))
+    _check_share(samples, 0, max_share, left_out[0])
 
 
-def count_unreadable(run: Run, found: Iterable[Mapping[int, str]]) -> dict[str, float]:
-    """Call on all ranks, with what each of the step's batches has met."""
-    progress, samples = run.progress, run.train_data.samples
-    known = set(progress.unreadable)
-    new = {index: cause for index, cause in _gathered(run, found).items() if index not in known}
-    for met, cause in enumerate(new.values(), len(known) + 1):
-        logger.warning("Replaced by another sample: %s", cause)
-        _check_share(samples, met, run.config.max_unreadable, cause)
+def note_unreadable(position: DataPosition, causes: Causes) -> None:
+    """Report and count the samples that all ranks have had to replace in one step."""
+    known = set(position.unreadable)
+    new = [index for index in causes if index not in known]
+    for count, index in enumerate(new, start=len(known) + 1):
+        logger.warning("Replaced by another sample: %s", causes[index])
+        _check_share(position.data.samples, count, position.config.max_unreadable, causes[index])
     # Only now, or a run that has stopped for them would take them as accepted when it resumes.
-    progress.unreadable += new
-    count = len(progress.unreadable) + len(_left_out(samples))
-    return {"unreadable_samples": count} if count else {}
+    position.unreadable += new
 
 
-def report_unreadable_in_validation(run: Run, found: Iterable[Mapping[int, str]]) -> None:
-    for cause in _gathered(run, found).values():
-        logger.warning("Left out of validation: %s", cause)
-
-
-def _gathered(run: Run, found: Iterable[Mapping[int, str]]) -> dict[int, str]:
-    of_ranks = run.world.all_gather([pair for of_batch in found for pair in of_batch.items()])
-    return dict(sorted(pair for of_rank in of_ranks for pair in of_rank))
+def unusable_count(position: DataPosition) -> int:
+    return len(position.unreadable) + len(_left_out(position.data.samples))
 
 
 def _left_out(samples: Samples) -> Sequence[str]:
     return getattr(samples, "left_out", ())
 
 
-def _check_share(samples: Samples, met: int, share: float, example: str) -> None:
-    count, total = met + len(_left_out(samples)), len(samples) + len(_left_out(samples))
-    if count > math.ceil(share * total):
+def _check_share(samples: Samples, unreadable: int, max_share: float, example: str) -> None:
+    left_out = len(_left_out(samples))
+    count = unreadable + left_out
+    total = len(samples) + left_out
+    if count > math.ceil(max_share * total):
         raise UserError(
-            f"{count} of {total} samples cannot be used, which is more than --max_unreadable {share:g} allows. Mend or "
-            f"remove them, or raise that share. One of them: {example}"
+            f"{count} of {total} samples cannot be used, which is more than --max_unreadable {max_share:g} allows. "
+            f"Mend or remove them, or raise that share. One of them: {example}"
         )

@@ -27,7 +27,7 @@ _PEFT_COPY = re.compile(r"modules_to_save\.\w+")
 
 
 class InitialWeights:
-    """`originals` says, by key, where a tensor's unrounded values can be read."""
+    """Finds out where each tensor's unrounded values can be read, and lists that by key in `originals`."""
 
     def __init__(self, precision: torch.dtype, folder: Path, disks: DiskGroups, world: HostGroup) -> None:
         self.originals: dict[str, Original] = {}
@@ -40,12 +40,12 @@ class InitialWeights:
         """Call on all ranks, before the networks are cast. A run that resumes has them in its checkpoint."""
         if self._precision == torch.float32:
             return
-        tensors = {
-            tensor_key(network, name): tensor
-            for network, module in networks.items()
-            for name, tensor in module.state_dict(keep_vars=True).items()
-            if isinstance(tensor, torch.Tensor)
-        }
+        tensors = {}
+        for network, module in networks.items():
+            for name, tensor in module.state_dict(keep_vars=True).items():
+                if isinstance(tensor, torch.Tensor):
+                    tensors[tensor_key(network, name)] = tensor
+        # Reversed, so that a tied tensor ends up with its first key.
         first_keys = {tensor: key for key, tensor in reversed(tensors.items())}
         for key, tensor in tensors.items():
             # peft trains a copy of the module, and a parameter's copy lacks its attributes.
@@ -68,19 +68,22 @@ class InitialWeights:
         except UserError as error:
             logger.warning("%s may start from rounded weights: %s", type(model).__name__, error)
             return
-        self.originals |= {key: original for key, original in found if original}
-        if is_fresh and (lacking := [key for key, original in found if not original]):
+        lacking = []
+        for key, original in found:
+            if original:
+                self.originals[key] = original
+            else:
+                lacking.append(key)
+        if is_fresh and lacking:
             logger.warning("Not found in the model's files, and so left in 16 bits: %s.", abridged(lacking))
 
     def _spill_wide_parameters(self, keys: Mapping[torch.Tensor, str]) -> None:
-        """Those that the task has built in a wider dtype wait on disk, since holding them would raise the peak."""
-        wide = {
-            key: tensor.detach().reshape(-1)
-            for tensor, key in keys.items()
-            if isinstance(tensor, nn.Parameter)
-            and not hasattr(tensor, "ds_id")
-            and loses_bits(tensor.dtype, self._precision)
-        }
+        """Write the parameters that the task has built in a wider dtype to disk. Holding them would raise the peak."""
+        wide = {}
+        for tensor, key in keys.items():
+            is_sharded = hasattr(tensor, "ds_id")
+            if isinstance(tensor, nn.Parameter) and not is_sharded and loses_bits(tensor.dtype, self._precision):
+                wide[key] = tensor.detach().reshape(-1)
         record = None
         with self._world.sharing_errors():
             if wide and self._disks.is_leader:
@@ -94,7 +97,8 @@ class InitialWeights:
                     raise TrainingError(
                         f"Cannot write {self._spill}, which holds the unrounded initial weights: {error.strerror}."
                     ) from None
-        if record := self._world.all_gather(record)[self._disks.leader]:
+        record = self._world.all_gather(record)[self._disks.leader]
+        if record:
             reader = ShardReader(LocalFile(self._spill), record)
             self.originals |= {key: Original(tensor.dtype, partial(reader.read, key)) for key, tensor in wide.items()}
 
@@ -109,7 +113,7 @@ def _transformers_models(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def warn_of_modules_not_in_fp32(networks: Mapping[str, nn.Module], precision: str) -> None:
-    """transformers and diffusers compute some modules in fp32 whatever the precision. One flat buffer cannot."""
+    """Name the modules that transformers or diffusers would compute in fp32. DeepSpeed's flat buffer has one dtype."""
     for network, root in networks.items():
         listed: set[str] = set()
         for module in root.modules():
@@ -119,8 +123,11 @@ def warn_of_modules_not_in_fp32(networks: Mapping[str, nn.Module], precision: st
             if precision == "fp16" or not is_transformers:
                 listed.update(getattr(type(module), "_keep_in_fp32_modules", None) or ())
         narrow = [f".{name}." for name, parameter in root.named_parameters() if parameter.dtype != torch.float32]
-        if affected := sorted(each for each in listed if any(f".{each}." in name for name in narrow)):
+        affected = sorted(each for each in listed if any(f".{each}." in name for name in narrow))
+        if affected:
             logger.warning(
                 "%s of %s compute in %s here, although their library keeps them in fp32. Their masters are fp32.",
-                *(", ".join(affected), network, precision),
+                ", ".join(affected),
+                network,
+                precision,
             )

@@ -18,6 +18,8 @@ from dstrainer.utils.folder_lock import folder_locked
 
 @dataclass(frozen=True)
 class OutputDir:
+    """The places in --output_dir, and its lock."""
+
     path: Path
 
     @property
@@ -30,18 +32,20 @@ class OutputDir:
 
     @property
     def finals(self) -> dict[str, Path]:
-        """By the weights that each holds."""
+        """The folders of the final models, by the weights that each holds."""
         return {"model": self.path / "final", "ema": self.path / "final-ema"}
 
     def results(self) -> list[Path]:
         """What an earlier run has left that a fresh one would replace."""
-        checkpoints = [self.checkpoint_dir.checkpoint(step) for step in self.checkpoint_dir.steps()]
-        finals = [folder for folder in self.finals.values() if any(folder.glob("[!.]*"))]
-        return checkpoints + finals + [log for log in [self.metrics] if log.exists() and log.stat().st_size]
+        results = [self.checkpoint_dir.checkpoint(step) for step in self.checkpoint_dir.steps()]
+        results += [folder for folder in self.finals.values() if any(folder.glob("[!.]*"))]
+        if self.metrics.exists() and self.metrics.stat().st_size:
+            results.append(self.metrics)
+        return results
 
     @contextmanager
     def held(self, world: HostGroup) -> Iterator[DiskGroups]:
-        """Locked on every disk that it lies on."""
+        """Lock the folder on every disk that it lies on, and say which ranks share a disk. Enter it on all ranks."""
         with ExitStack() as stack:
             with world.sharing_errors():
                 if world.is_main:
@@ -66,3 +70,11 @@ class OutputDir:
             ) from None
         except OSError as error:
             raise UserError(f"--output_dir {self.path} cannot be written to: {error.strerror}.") from None
+
+
+def take_trigger_file(path: Path) -> bool:
+    """Whether the user has made a file such as STOP. It is removed, so that it acts once."""
+    if not path.is_file():
+        return False
+    path.unlink(missing_ok=True)
+    return True

@@ -2,44 +2,65 @@
 
 import torch
 
+from dstrainer.api.task import Task
 from dstrainer.tensors.info import of_networks
-from dstrainer.training.state import Run
+from dstrainer.training.setup import Run
 from dstrainer.utils.text import aligned
+from dstrainer.zero.config.settings import Settings
+from dstrainer.zero.engine import Engine
 
 
-def summarize(run: Run) -> str:
-    settings, engine, config = run.settings, run.engine, run.config
-    tensors = engine.describe_tensors()
-    rows: dict[str, object] = {"task": type(run.task).__name__}
-    for name in engine.networks:
-        own = of_networks(tensors, [name]).values()
-        trained, frozen = (sum(info.numel for info in own if info.role == role) for role in ("trained", "frozen"))
-        rows[f"network {name}"] = f"{trained:,} trained and {frozen:,} frozen parameters"
-    offloaded = [
-        label for what, label in (("optimizer", "optimizer"), ("param", "parameters")) if settings.offloads(what)
-    ]
-    rows["layout"] = (
-        f"ZeRO-{settings.stage} on {run.world.size} {engine.device.type} rank(s), {config.precision}, "
-        f"offloaded: {' and '.join(offloaded) or 'nothing'}"
-    )
+def summarize(task: Task, run: Run) -> str:
+    settings = run.settings
+    config = settings.config
+    rows: dict[str, object] = {"task": type(task).__name__}
+    rows |= _network_rows(run.engine)
+    rows["layout"] = _layout(settings, run.world.size, run.engine.device)
     rows["CPU threads"] = f"{torch.get_num_threads()} on rank 0"
-    rows["optimizer"] = engine.optimizer.description
+    rows["optimizer"] = run.updater.optimizers.describe()
     if settings.offloads("optimizer"):
         rows["lean offload"] = "on" if settings.is_lean else f"off: {settings.lean_obstacle}"
-    rows["gradient checkpointing"] = ", ".join(engine.recomputed_networks) or (
-        "none: name modules with --recomputed_classes" if config.gradient_checkpointing else "off"
-    )
-    padding = settings.micro_batch_size * settings.accumulation * run.world.size - settings.global_batch_size
-    rows["batch"] = (
-        f"{settings.global_batch_size} samples = {settings.micro_batch_size} a micro-batch x {settings.accumulation} "
-        f"accumulated x {run.world.size} rank(s)" + (f", less {padding} unused" if padding else "")
-    )
-    rows["steps"] = f"{run.total_steps:,} over {len(run.train_data.samples):,} samples"
-    if run.ema:
-        decays = ", ".join(f"{config.of_network(name).ema.decay} for {name}" for name in run.ema.networks)
-        rows["EMA"] = f"decay {decays}, every {config.ema.every} step(s), {config.ema.placement}"
+    if_none = "none: name modules with --recomputed_classes" if config.gradient_checkpointing else "off"
+    rows["gradient checkpointing"] = ", ".join(run.engine.networks.recomputed) or if_none
+    rows["batch"] = _batch(settings, run.world.size)
+    rows["steps"] = f"{run.progress.total_steps:,} over {run.progress.position.epoch_length:,} samples"
+    if run.updater.ema:
+        decays = [f"{config.of_network(name).ema.decay} for {name}" for name in run.updater.ema.networks]
+        rows["EMA"] = f"decay {', '.join(decays)}, every {config.ema.every} step(s), {config.ema.placement}"
     disks = run.store.disks.count
-    rows["folder"] = f"{run.folder.path}{f', on {disks} separate disks' if disks > 1 else ''}"
+    rows["folder"] = f"{run.folder.path}, on {disks} separate disks" if disks > 1 else run.folder.path
     if run.store.mirror:
         rows["mirror"] = run.store.mirror
     return aligned(rows)
+
+
+def _network_rows(engine: Engine) -> dict[str, str]:
+    tensors = engine.describe_tensors()
+    rows = {}
+    for name in engine.networks.by_name:
+        own = of_networks(tensors, [name]).values()
+        trained = sum(info.numel for info in own if info.role == "trained")
+        frozen = sum(info.numel for info in own if info.role == "frozen")
+        rows[f"network {name}"] = f"{trained:,} trained and {frozen:,} frozen parameters"
+    return rows
+
+
+def _layout(settings: Settings, world_size: int, device: torch.device) -> str:
+    offloaded = []
+    if settings.offloads("optimizer"):
+        offloaded.append("optimizer")
+    if settings.offloads("param"):
+        offloaded.append("parameters")
+    return (
+        f"ZeRO-{settings.stage} on {world_size} {device.type} rank(s), {settings.config.precision}, "
+        f"offloaded: {' and '.join(offloaded) or 'nothing'}"
+    )
+
+
+def _batch(settings: Settings, world_size: int) -> str:
+    text = (
+        f"{settings.global_batch_size} samples = {settings.micro_batch_size} a micro-batch x {settings.accumulation} "
+        f"accumulated x {world_size} rank(s)"
+    )
+    padding = settings.micro_batch_size * settings.accumulation * world_size - settings.global_batch_size
+    return f"{text}, less {padding} unused" if padding else text

@@ -1,46 +1,45 @@
 """When validation runs, and with which weights."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from dstrainer.api.callback import Callback, TrainerView
-from dstrainer.training.state import Run
+from dstrainer.api.callback import TrainerView
+from dstrainer.config import ValidationConfig
+from dstrainer.training.progress import Progress
 
 
-@dataclass
-class Validation(Callback):
-    run: Run
-    _samples_before: int = 0
-    _put_off: bool = False
+class Validator:
+    """Keeps track of whether a validation is due. A checkpoint records that, so a stop only puts it off."""
 
-    def on_start(self, trainer: TrainerView) -> None:
-        self._samples_before = self.run.progress.samples_seen
-        if self._put_off or (self.run.config.validation.at_start and trainer.step == 0):
-            self.validate(trainer)
+    def __init__(self, config: ValidationConfig, progress: Progress, *, has_data: bool) -> None:
+        self._config = config
+        self._progress = progress
+        self._has_data = has_data
+        self._samples_before = progress.position.samples_seen
+        self.is_due = False
+
+    @property
+    def is_due_at_start(self) -> bool:
+        return self.is_due or (self._config.at_start and self._progress.step == 0)
 
     def note_step(self) -> None:
-        """Before any callback of the step: if one fails, the checkpoint that follows says that a validation is due."""
-        config, progress = self.run.config.validation, self.run.progress
-        period = config.every_epochs * len(self.run.train_data.samples)
-        by_epoch = period and progress.samples_seen // period > self._samples_before // period
-        self._samples_before = progress.samples_seen
-        self._put_off = bool(self.run.is_finished or by_epoch or (config.every and progress.step % config.every == 0))
-
-    def on_step_end(self, trainer: TrainerView, metrics: Mapping[str, float]) -> None:
-        if self._put_off and not self.run.preempted_by:
-            self.validate(trainer)
+        """Call after each step and before its callbacks, so that a checkpoint after their failure has `is_due`."""
+        progress = self._progress
+        samples_seen = progress.position.samples_seen
+        samples_apart = self._config.every_epochs * progress.position.epoch_length
+        by_epoch = samples_apart > 0 and samples_seen // samples_apart > self._samples_before // samples_apart
+        by_step = self._config.every > 0 and progress.step % self._config.every == 0
+        self._samples_before = samples_seen
+        self.is_due = progress.is_finished or by_epoch or by_step
 
     def validate(self, trainer: TrainerView) -> None:
-        """At most once a step."""
-        self._put_off = False
-        if self.run.val_data is None or self.run.progress.validated_step == trainer.step:
+        """Evaluate and log, at most once a step. Call on all ranks."""
+        if not self._has_data or self._progress.validated_step == self._progress.step:
+            self.is_due = False
             return
         # If it fails, the checkpoint that follows leaves it to the resume.
-        self._put_off = True
-        weights = self.run.config.validation.weights
+        self.is_due = True
+        weights = self._config.weights
         record: dict[str, float] = {}
         if weights != "ema":
             record |= _prefixed("val_", trainer.evaluate())
@@ -48,13 +47,14 @@ class Validation(Callback):
             with trainer.ema_weights():
                 record |= _prefixed("ema_val_" if weights == "both" else "val_", trainer.evaluate())
         trainer.log(record)
-        self.run.progress.validated_step, self._put_off = trainer.step, False
+        self._progress.validated_step = self._progress.step
+        self.is_due = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"put_off": True} if self._put_off else {}
+        return {"put_off": True} if self.is_due else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._put_off = state["put_off"]
+        self.is_due = state["put_off"]
 
 
 def _prefixed(prefix: str, means: Mapping[str, float]) -> dict[str, float]:

@@ -6,6 +6,7 @@ _HARDEST_CLIP = 10.0
 
 
 def clip_factor(norm: float, max_norm: float, guard: ClipGuardConfig, steps_done: int) -> float:
+    """What to multiply a gradient of that norm by. A `max_norm` of 0 clips nothing."""
     if not max_norm:
         return 1.0
     threshold = max_norm

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from dstrainer.config import OptimizerConfig, ScheduleConfig
+from dstrainer.config.resolved import ResolvedConfig
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,12 @@ class Rates:
 
 # Takes the number of updates done so far.
 Schedule = Callable[[int], Rates]
+
+
+def schedule_from_options(config: ResolvedConfig, total_steps: int) -> Schedule:
+    """The schedule that --optimizer.lr and the --schedule options describe."""
+    peak = config.optimizer.lr * batch_lr_factor(config.optimizer, config.global_batch_size)
+    return lambda steps_done: Rates(peak * lr_ratio(config.schedule, steps_done, total_steps))
 
 
 def lr_ratio(config: ScheduleConfig, steps_done: int, total_steps: int) -> float:
@@ -51,5 +58,6 @@ def _cosine(progress: float) -> float:
 
 
 def batch_lr_factor(config: OptimizerConfig, global_batch_size: int) -> float:
+    """The factor by which --optimizer.lr_scaling multiplies the rate."""
     exponent = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}[config.lr_scaling]
     return math.pow(global_batch_size / config.lr_base_batch_size, exponent)

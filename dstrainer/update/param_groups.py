@@ -12,9 +12,11 @@ from dstrainer.errors import UserError
 
 @dataclass(frozen=True)
 class GroupSettings:
-    frozen: bool
-    lr_multiplier: float
-    no_decay: bool
+    """What the groups that match one parameter come to."""
+
+    frozen: bool = False
+    lr_multiplier: float = 1.0
+    no_decay: bool = False
 
 
 def assign_groups(groups: Sequence[ParameterGroup], names: Mapping[str, Sequence[str]]) -> dict[str, GroupSettings]:

@@ -20,7 +20,7 @@ from dstrainer.errors import UserError
 from dstrainer.utils.seeding import seed_host_and_device
 from dstrainer.zero.accelerator import device
 from dstrainer.zero.config.read import Json
-from dstrainer.zero.config.resolve import ModelSize, Settings
+from dstrainer.zero.config.settings import ModelSize, Settings
 from dstrainer.zero.gather_limits import largest_layer
 
 

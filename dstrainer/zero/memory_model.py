@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from deepspeed.runtime.engine import MEMORY_OPT_ALLREDUCE_SIZE
 
 from dstrainer.zero.config.read import lookup
-from dstrainer.zero.config.resolve import Settings
+from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.patches import grad_norm
 from dstrainer.zero.patches.host_gradients import STAGING_PARTS
 

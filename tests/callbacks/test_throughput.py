@@ -3,8 +3,8 @@
 import pytest
 
 from cases import RunLog, train_all, train_here
+from dstrainer.checkpoint.run_state import RunState
 from dstrainer.data.order import shuffled_index
-from dstrainer.training.checkpointing import snapshot
 from tiny_models import token_rows
 
 # Seven rows in micro-batches of two leave padding in the rows, and on two ranks a short micro-batch.
@@ -32,9 +32,9 @@ def test_tokens_are_counted_without_padding_over_all_ranks_and_across_a_resume(l
 def test_a_checkpoint_without_a_count_gives_no_wrong_total(language_job, tmp_path, monkeypatch):
     options = language_job | RUN | {"output_dir": tmp_path}
     with monkeypatch.context() as as_first_released:
-        run_state = snapshot.run_state
+        to_json = RunState.to_json
         as_first_released.setattr(
-            snapshot, "run_state", lambda run: {k: v for k, v in run_state(run).items() if k != "tokens_seen"}
+            RunState, "to_json", lambda state: {k: v for k, v in to_json(state).items() if k != "tokens_seen"}
         )
         train_here(options | {"stop_at_step": 2})
     train_here(options | {"stop_at_step": 3})

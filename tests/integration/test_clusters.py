@@ -1,18 +1,16 @@
 """Under Slurm and OpenMPI, and with the settings that clusters bring."""
 
-import os
 import shutil
 import sys
 from contextlib import closing
 from datetime import timedelta
 
 import pytest
-import torch
 
 import launching
 import slurm
-from cases import RunLog, callback, words
-from dstrainer import Callback, UserError
+from cases import RunLog, words
+from dstrainer import UserError
 from dstrainer.distributed.hostfile import shell_preamble
 from dstrainer.distributed.launcher import Placement
 from dstrainer.distributed.rendezvous import collective_timeout
@@ -29,20 +27,7 @@ RUN = TOY | {"max_steps": 4, "optimizer.name": "adamw", "output_dir": "run"}
 AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
 
-class Surroundings(Callback):
-    def on_step_end(self, trainer, metrics):
-        group = trainer._run.engine._engine.optimizer.dp_process_group
-        own = {
-            "threads": torch.get_num_threads(),
-            "cpus": len(os.sched_getaffinity(0)),
-            "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
-            "minutes": group._get_backend(torch.device("cpu")).options._timeout.total_seconds() / 60,
-        }
-        of_ranks = trainer.all_gather(own)
-        trainer.log({name: [each[name] for each in of_ranks] for name in own})
-
-
-WATCHED = RUN | {"callbacks": [callback("test_clusters.Surroundings")]}
+WATCHED = RUN | {"callbacks": [probe("Surroundings")]}
 
 
 @pytest.fixture(scope="module")

@@ -44,18 +44,19 @@ class Dump(Callback):
 
     def _dump(self, trainer, moment):
         run = trainer._run
+        ema = run.updater.ema
         state = {
             "masters": [
                 (each.key, each.offset, each.master.clone()) for each in run.engine.trained + run.engine.frozen
             ],
-            "ema": [(each.key, each.offset, each.values.clone()) for each in (run.ema.averages if run.ema else [])],
+            "ema": [(each.key, each.offset, each.values.clone()) for each in (ema.ranges if ema else [])],
             "moments": [
                 (each.key, each.offset, each.length, each.moments.encoding, each.moments.tensors)
                 for each in run.engine.trained
             ],
             "weights": gathered_weights(trainer),
-            "buffers": run.engine.buffers(),
-            "steps": run.engine.optimizer.steps,
+            "buffers": run.engine.networks.buffers(),
+            "steps": run.updater.optimizers.steps,
         }
         torch.save(state, trainer.output_dir / f"dump-{moment}-{trainer.step}-{trainer.rank}.pt")
 
@@ -133,7 +134,7 @@ class At(Callback):
         elif self.action == "raise":
             raise ZeroDivisionError("a bug in a callback")
         elif self.action == "mutate":
-            trainer._run.saver._streamed.wait()
+            trainer._run.checkpointer.saver._streamed.wait()
             trainer._run.engine.frozen[0].master.add_(1.0)
         else:
             getattr(trainer, self.action)()
@@ -218,9 +219,24 @@ class HeldOnce(Callback):
 
     def on_step_end(self, trainer, metrics):
         if trainer.step == self.step and not any(trainer.all_gather(Path("held").exists())):
-            trainer._run.saver.finish()
-            if trainer._run.saver.uploader:
-                trainer._run.saver.uploader.drain()
+            trainer._run.checkpointer.saver.finish()
+            if trainer._run.checkpointer.saver.uploader:
+                trainer._run.checkpointer.saver.uploader.drain()
             trainer.all_gather(None)
             Path("held").touch()
             time.sleep(600)
+
+
+class Surroundings(Callback):
+    """Logs what each rank has been given by its launcher."""
+
+    def on_step_end(self, trainer, metrics):
+        group = trainer._run.engine._deepspeed.optimizer.dp_process_group
+        own = {
+            "threads": torch.get_num_threads(),
+            "cpus": len(os.sched_getaffinity(0)),
+            "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
+            "minutes": group._get_backend(torch.device("cpu")).options._timeout.total_seconds() / 60,
+        }
+        of_ranks = trainer.all_gather(own)
+        trainer.log({name: [each[name] for each in of_ranks] for name in own})

@@ -16,8 +16,7 @@ import launching
 from cases import RunLog, assert_same_bits, train_here, train_on_ranks
 from dstrainer import Callback, Loss, TrainingError, UserError
 from dstrainer.checkpoint.locate import open_source
-from dstrainer.data.loader import Batch
-from dstrainer.training.forward_backward import Sums
+from dstrainer.training.loss_sums import LossSums
 from dstrainer.utils.devices import to_device
 from probes import load_dump, probe
 from toy_task import TOY
@@ -77,7 +76,7 @@ def test_a_batch_that_no_loss_scale_can_cure_leaves_the_scale_as_it_was(tmp_path
     class SpoilTheThirdBatch(Callback):
         def on_start(self, trainer):
             def spoil(gradient):
-                return gradient * math.nan if trainer._run.progress.samples_seen == 24 else gradient
+                return gradient * math.nan if trainer._run.progress.position.samples_seen == 24 else gradient
 
             trainer.networks["student"].third.weight.register_hook(spoil)
 
@@ -175,7 +174,7 @@ def test_metrics_and_tensorboard(runs):
 
 def test_a_metric_cannot_take_the_trainers_names():
     with pytest.raises(UserError, match="logs 'step' itself"):
-        Sums().add(Loss(torch.zeros(()), {"step": 1.0}), Batch(None, None, 1.0))
+        LossSums().add(Loss(torch.zeros(()), {"step": 1.0}), 1.0)
 
 
 def test_validation_can_be_capped(tmp_path):

@@ -144,7 +144,7 @@ def test_modules(module):
 def test_live_engines(tmp_path, preset):
     class Look(Callback):
         def on_start(self, trainer):
-            optimizer = trainer._run.engine._engine.optimizer
+            optimizer = trainer._run.engine._deepspeed.optimizer
             attrgetter(*OPTIMIZER_ATTRIBUTES[preset])(optimizer)
             if preset == "zero3_offload":
                 attrgetter(*SHARDED_PARAMETER_ATTRIBUTES)(trainer.networks["student"].gain)

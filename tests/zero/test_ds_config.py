@@ -15,7 +15,9 @@ from hypothesis import strategies as st
 from cases import RunLog, train_all, train_here
 from dstrainer import TrainConfig, UserError
 from dstrainer.config import OptimizerConfig, ScheduleConfig
-from dstrainer.zero.config.resolve import resolve_settings
+from dstrainer.config.resolved import ResolvedOptimizerConfig
+from dstrainer.zero.config.resolve import ResumedSettings, resolve_settings
+from dstrainer.zero.config.run_schedule import make_schedule
 from dstrainer.zero.config.validate import KNOWN_KEYS
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "public-ds-configs"
@@ -93,7 +95,7 @@ def test_the_files_values_stand_and_the_block_does_not_choose_the_optimizer(reso
     params = {"lr": 3e-4, "betas": [0.8, 0.9], "eps": "1e-6", "weight_decay": 0.1}
     file = {"optimizer": {"type": "AdamW", "params": params}, "gradient_clipping": 0, "train_batch_size": 12}
     resolved = resolve(file | {"gradient_accumulation_steps": 2}, optimizer=OptimizerConfig(lr=3e-4))
-    assert resolved.config.optimizer == OptimizerConfig(lr=3e-4, betas=(0.8, 0.9), eps=1e-6, weight_decay=0.1)
+    assert resolved.config.optimizer == ResolvedOptimizerConfig(lr=3e-4, betas=(0.8, 0.9), eps=1e-6, weight_decay=0.1)
     assert (resolved.config.max_grad_norm, resolved.global_batch_size, resolved.micro_batch_size) == (0, 12, 3)
 
 
@@ -178,7 +180,7 @@ def test_keywords_and_numbers_written_as_text(resolve):
 
 def test_fewer_ranks_raise_the_accumulation_and_not_the_micro_batch(tmp_path):
     (tmp_path / "ds.json").write_text('{"gradient_accumulation_steps": 4, "train_micro_batch_size_per_gpu": "auto"}')
-    saved = {"global_batch_size": 32, "stated_accumulation": 4, "config": {"micro_batch_size": 1}}
+    saved = ResumedSettings(global_batch_size=32, micro_batch_size=1, records_accumulation=True, stated_accumulation=4)
     resolved = resolve_settings(TrainConfig(deepspeed=str(tmp_path / "ds.json")), 1, [], saved)
     assert (resolved.global_batch_size, resolved.micro_batch_size, resolved.accumulation) == (32, 1, 32)
 
@@ -226,7 +228,7 @@ def test_came_is_refused_where_weights_are_flattened(resolve):
 )
 def test_a_scheduler_block_gives_deepspeeds_rates(resolve, kind, params):
     file = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01}}, "scheduler": {"type": kind, "params": params}}
-    ours = resolve(file).schedule(9)
+    ours = make_schedule(resolve(file), 9)
     optimizer = torch.optim.AdamW([torch.zeros(1)], lr=0.01)
     theirs = getattr(lr_schedules, kind)(optimizer, **params)
     for step in range(9):

@@ -69,7 +69,7 @@ def test_on_and_off_give_the_same_bits(folder, name):
 def test_there_is_no_fp32_gradient_unless_the_config_needs_one(tmp_path, zero, extra, dtypes, reason):
     class Look(Callback):
         def on_step_end(self, trainer, metrics):
-            self.dtypes = {master.grad.dtype for master in trainer._run.engine._shares}
+            self.dtypes = {master.grad.dtype for master in trainer._run.engine._fragments.by_flat_masters}
 
     file = {"zero_optimization": zero | {"offload_optimizer": {"device": "cpu"}}, "data_types": extra}
     (tmp_path / "ds.json").write_text(json.dumps(file))

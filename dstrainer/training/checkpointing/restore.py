@@ -1,228 +1,176 @@
-"""Bring a run to where a checkpoint left off, or give it its first weights."""
+"""Bring a run to where a checkpoint left off."""
 
 import logging
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
-from dstrainer.checkpoint.load.fill_fragments import load_buffers, load_masters, load_moments, load_range
+from dstrainer.checkpoint.load.fill_fragments import load_moments, load_range
 from dstrainer.checkpoint.load.match_names import Match, match_tensors
-from dstrainer.checkpoint.originals import Original, loses_bits, restore_masters
-from dstrainer.checkpoint.save.writer import StoredFrozen, digest_of, digest_over_ranks
+from dstrainer.checkpoint.originals import loses_bits
+from dstrainer.checkpoint.run_state import RunState
+from dstrainer.checkpoint.save.writer import digest_of, digest_over_ranks
 from dstrainer.checkpoint.source import Source
-from dstrainer.checkpoint.store import readable, without_peer_files
-from dstrainer.checkpoint.transformers_originals import forget_assembled
+from dstrainer.config import TrainConfig
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import DamagedCheckpointError, UserError
-from dstrainer.tensors.info import of_networks
-from dstrainer.tensors.keys import split_key, tensor_key
+from dstrainer.optim.moments import is_elementwise
+from dstrainer.tensors.keys import split_key
 from dstrainer.training.checkpointing.config_changes import check_identity
-from dstrainer.training.checkpointing.snapshot import as_json, frozen_pieces
-from dstrainer.training.state import Progress, Run
+from dstrainer.training.checkpointing.load_weights import MISMATCHES, Pairs, WeightLoader
+from dstrainer.training.checkpointing.snapshot import frozen_pieces
+from dstrainer.training.progress import Progress
+from dstrainer.update.updater import Updater
 from dstrainer.utils.text import abridged
+from dstrainer.zero.engine import Engine
 
 logger = logging.getLogger(__name__)
 
-_MISMATCHES = ("missing", "unexpected", "misshapen")
 
+@dataclass
+class Restorer:
+    """Loads a checkpoint, ours or DeepSpeed's, on any layout. All ranks make the same calls."""
 
-def resume(run: Run, source: Source, *, frozen_as_built: bool = False) -> None:
-    """With `frozen_as_built` the checkpoint's frozen weights are not read, if the task's are provably the same."""
-    changed = check_identity(run, source)
-    if frozen_as_built:
-        _check_frozen_as_built(run, source)
-    if run.config.max_steps and source.step > run.config.max_steps:
-        raise UserError(f"--max_steps is {run.config.max_steps}, but {source.path} is at step {source.step}. Raise it.")
-    with run.world.sharing_errors():
-        match = _match_for_resume(run, source)
-        if report := match.report(_MISMATCHES):
+    config: TrainConfig
+    # The task's, as JSON values.
+    identity: dict[str, Any]
+    engine: Engine
+    updater: Updater
+    weights: WeightLoader
+    progress: Progress
+    world: HostGroup
+
+    def resume(self, source: Source, *, frozen_as_built: bool = False) -> None:
+        """Load the weights, optimizer state, EMA and counters. After a failure, another source can be tried.
+
+        With `frozen_as_built` the checkpoint's frozen weights are not read, if the task's are provably the same.
+        """
+        state = RunState.from_json(source.run_state)
+        changed_parts = check_identity(source, self.identity, self.config.checkpoint.allow_changes)
+        if frozen_as_built:
+            self._check_frozen_as_built(source, state)
+        max_steps = self.config.max_steps
+        if max_steps and source.step > max_steps:
+            raise UserError(f"--max_steps is {max_steps}, but {source.path} is at step {source.step}. Raise it.")
+
+        with self.world.sharing_errors():
+            pairs = self._pair_tensors(source)
+            with_moments = self._pairs_with_optimizer_state(source, pairs)
+            self.weights.load(source, self._without_frozen(pairs) if frozen_as_built else pairs)
+            load_moments(self.engine.trained, source, with_moments)
+            if self.updater.ema and source.has_ema:
+                for each in self.updater.ema.ranges:
+                    load_range(each.values, each.offset, source, pairs[each.key], ema=True)
+        self.engine.refresh_weights()
+
+        steps = self.updater.optimizers.steps
+        for key in steps:
+            steps[key] = source.tensors[with_moments[key]].optimizer_step if key in with_moments else 0
+        self.progress.restore(source.step, state)
+        self.engine.loss_scaler.load_state_dict(state.loss_scaler)
+        self._continue_ema(source, state, pairs)
+        if "data" in changed_parts:
+            logger.warning("The new data is read from its start, and --max_epochs counts passes over it.")
+            self.progress.restart_data()
+        self._warn_of_newly_frozen(source, pairs)
+        self._update_originals(source, pairs)
+
+    def _check_frozen_as_built(self, source: Source, state: RunState) -> None:
+        digest = digest_over_ranks(digest_of(frozen_pieces(self.engine)), self.world)
+        if digest != state.frozen_digest:
+            raise DamagedCheckpointError(
+                f"The frozen weights that the task builds cannot stand in for those of {source.path}. That takes the "
+                "same weights, world size, ZeRO stage and precision."
+            )
+
+    def _pair_tensors(self, source: Source) -> Pairs:
+        """Raises a UserError unless the source has just the model's tensors."""
+        if isinstance(source, Checkpoint):
+            match = match_tensors(self.engine.describe_tensors(), source, str)
+        else:
+            match = self.weights.match_foreign(source)
+            self._excuse_missing_frozen(source, match)
+        report = match.report(MISMATCHES)
+        if report:
             remedy = "To take the weights that do fit, use --init_from with --init.allow."
             raise UserError("\n".join([f"The model's tensors are not those of {source.path}:", *report, remedy]))
-        with_state = _pairs_with_optimizer_state(run, source, match.pairs)
-        unread = {
-            key for key, info in run.engine.describe_tensors().items() if frozen_as_built and info.role == "frozen"
-        }
-        _load_weights(run, source, {key: match.pairs[key] for key in match.pairs if key not in unread}, ema=False)
-        load_moments(run.engine.trained, source, with_state)
-        if run.ema and source.has_ema:
-            for average in run.ema.averages:
-                load_range(average.values, average.offset, source, match.pairs[average.key], ema=True)
-    run.engine.refresh_weights()
-    for key in run.engine.optimizer.steps:
-        run.engine.optimizer.steps[key] = source.tensors[with_state[key]].optimizer_step if key in with_state else 0
-    _restore_counters(run, source)
-    _settle_averages(run, source, match.pairs)
-    if "data" in changed:
-        logger.warning("The new data is read from its start, and --max_epochs counts passes over it.")
-        run.progress.samples_seen = run.progress.dropped_batches = 0
-        run.progress.unreadable = []
-    live = run.engine.describe_tensors()
-    stopped = [
-        key
-        for key, stored in match.pairs.items()
-        if (source.tensors[stored].role, live[key].role) == ("trained", "frozen")
-    ]
-    if stopped:
-        logger.warning("Newly frozen, and without optimizer state or average: %s.", abridged(stopped))
-    if isinstance(source, Checkpoint):
-        run.saver.stored_frozen = StoredFrozen(source, digest_of(frozen_pieces(run)))
-        # Saves take unrounded values from it. The task's are a reserve, but only for what it has stored so.
-        run.originals = {key: each for key, each in run.originals.items() if _is_stored_wider(run, source, key)}
-    else:
-        _note_originals(run, source, match.pairs, ema=False)
+        return match.pairs
 
-
-def _is_stored_wider(run: Run, source: Source, key: str) -> bool:
-    return key in source.tensors and loses_bits(source.tensors[key].dtype, run.settings.dtype)
-
-
-def _check_frozen_as_built(run: Run, source: Source) -> None:
-    if digest_over_ranks(digest_of(frozen_pieces(run)), run.world) != source.run_state.get("frozen_digest"):
-        raise DamagedCheckpointError(
-            f"The frozen weights that the task builds cannot stand in for those of {source.path}. That takes the same "
-            "weights, world size, ZeRO stage and precision."
-        )
-
-
-def unround_masters(run: Run) -> None:
-    """DeepSpeed has made them from the weights in the training precision."""
-    with run.world.sharing_errors():
-        for fragment in run.engine.trained:
-            if original := run.originals.get(fragment.key):
-                restore_masters(fragment.master, fragment.offset, original, run.settings.dtype)
-    forget_assembled()
-    if run.originals:
-        run.engine.refresh_weights()
-
-
-def initialize(run: Run, path: Path | str) -> None:
-    options = run.config.init
-    source = run.store.open_named(path)
-    with readable(source), run.world.sharing_errors():
-        if options.weights == "ema" and not source.has_ema:
-            raise UserError(f"--init.weights ema: {source.path} holds no average. Use --init.weights model.")
-        match = _match_foreign(run, source, _renamer(options.rename))
-        refused = [kind for kind in _MISMATCHES if match.mismatches[kind] and kind not in options.allow]
-        if refused or not match.pairs:
-            tolerate = f", or tolerate this with --init.allow '[{', '.join([*options.allow, *refused])}]'"
-            remedy = f"Map the names with --init.rename{tolerate if match.pairs else ''}."
-            raise UserError(
-                "\n".join([f"--init_from {path} does not fit the model:", *match.report(_MISMATCHES), remedy])
+    def _excuse_missing_frozen(self, source: Source, match: Match) -> None:
+        """DeepSpeed can be told to leave frozen weights out, as transformers' Trainer does for LoRA."""
+        frozen = self._frozen_keys()
+        missing = match.mismatches["missing"]
+        left_out = [key for key in missing if key in frozen]
+        if left_out:
+            logger.warning(
+                "%s lacks frozen weights, which stay as the task built them: %s.", source.path, abridged(left_out)
             )
-        _load_weights(run, source, match.pairs, ema=options.weights == "ema")
-    _note_originals(run, source, match.pairs, ema=options.weights == "ema")
-    run.engine.refresh_weights()
-    logger.info("Took %d tensors from %s.", len(match.pairs), source.path)
-    if report := match.report(_MISMATCHES):
-        logger.warning("\n".join(["Tolerated by --init.allow:", *report]))
+            match.mismatches["missing"] = [key for key in missing if key not in frozen]
 
-
-def _load_weights(run: Run, source: Source, pairs: Mapping[str, str], *, ema: bool) -> None:
-    load_masters([*run.engine.trained, *run.engine.frozen], source, pairs, ema=ema)
-    load_buffers(run.engine.buffers(), source, pairs, run.world)
-
-
-def _note_originals(run: Run, source: Source, pairs: Mapping[str, str], *, ema: bool) -> None:
-    """A frozen weight has no master to hold what loading has rounded away."""
-    local = without_peer_files(source)
-    for key, stored_key in pairs.items():
-        run.originals.pop(key, None)
-        if loses_bits(dtype := source.tensors[stored_key].dtype, run.settings.dtype):
-            run.originals[key] = Original(dtype, partial(local.read, stored_key, ema=ema))
-
-
-def _renamer(rules: Mapping[str, str]) -> Callable[[str], str]:
-    def rename(name: str) -> str:
-        for pattern, replacement in rules.items():
-            try:
-                name = re.sub(pattern, replacement, name)
-            except (re.error, IndexError) as error:
-                raise UserError(f"--init.rename: {pattern!r} to {replacement!r} is not valid: {error}.") from None
-        return name
-
-    return rename
-
-
-def _match_for_resume(run: Run, source: Source) -> Match:
-    live = run.engine.describe_tensors()
-    if isinstance(source, Checkpoint):
-        return match_tensors(live, source, str)
-    match = _match_foreign(run, source, _renamer(run.config.init.rename))
-    # DeepSpeed can be told to leave frozen weights out, as transformers' Trainer does for LoRA.
-    if left_out := [key for key in match.mismatches["missing"] if live[key].role == "frozen"]:
-        logger.warning(
-            "%s lacks frozen weights, which stay as the task built them: %s.", source.path, abridged(left_out)
-        )
-        match.mismatches["missing"] = [key for key in match.mismatches["missing"] if live[key].role != "frozen"]
-    return match
-
-
-def _match_foreign(run: Run, source: Source, rename: Callable[[str], str]) -> Match:
-    """A source's only network goes to the chosen one, whatever its name; the task's other networks stay as built."""
-    live, chosen = list(run.engine.networks), run.config.init.network
-    if chosen is not None and chosen not in live:
-        raise UserError(f"--init.network {chosen}: the task's networks are {', '.join(live)}.")
-    targets = {network: network for network in source.networks}
-    if len(targets) == 1 and (chosen or source.networks[0] not in live):
-        if not chosen and len(run.engine.trained_networks) > 1:
-            raise UserError(f"{source.path} holds one network and the task trains several. Choose with --init.network.")
-        targets = {source.networks[0]: chosen or run.engine.trained_networks[0]}
-    elif chosen:
-        raise UserError(f"--init.network is for weights of one network, and {source.path} has {', '.join(targets)}.")
-
-    def translate(key: str) -> str:
-        network, name = split_key(key)
-        return tensor_key(targets[network], rename(name))
-
-    return match_tensors(of_networks(run.engine.describe_tensors(), list(targets.values())), source, translate)
-
-
-def _pairs_with_optimizer_state(run: Run, source: Source, pairs: Mapping[str, str]) -> dict[str, str]:
-    options, encodings = run.config.checkpoint, run.engine.optimizer.encodings
-    if not options.load_optimizer:
-        logger.warning("The optimizer state starts afresh, by --checkpoint.load_optimizer false.")
-        return {}
-    unfrozen = [key for key in encodings if key not in pairs or source.tensors[pairs[key]].role != "trained"]
-    if unfrozen and not options.fresh_unfrozen:
-        raise UserError(
-            f"{source.path} did not train {abridged(unfrozen)}. To train them from here on, with fresh optimizer "
-            "state, add --checkpoint.fresh_unfrozen true."
-        )
-    if unfrozen:
-        logger.warning("Newly trained, with fresh optimizer state: %s.", abridged(unfrozen))
-    kept = {key: pairs[key] for key in encodings.keys() - set(unfrozen)}
-    for key, stored_key in sorted(kept.items()):
-        stored = source.tensors[stored_key].encoding
-        if stored is None or (stored == "came") != (encodings[key] == "came"):
+    def _pairs_with_optimizer_state(self, source: Source, pairs: Pairs) -> Pairs:
+        """The trained parameters whose optimizer state is loaded. The others start with fresh state."""
+        options = self.config.checkpoint
+        encodings = self.updater.optimizers.encodings
+        if not options.load_optimizer:
+            logger.warning("The optimizer state starts afresh, by --checkpoint.load_optimizer false.")
+            return {}
+        were_trained = {key for key, stored_key in pairs.items() if source.tensors[stored_key].role == "trained"}
+        unfrozen = [key for key in encodings if key not in were_trained]
+        if unfrozen and not options.fresh_unfrozen:
             raise UserError(
-                f"{source.path} has no optimizer state for {key} that --optimizer.name {run.config.optimizer.name} can "
-                "use. To go on with fresh state, add --checkpoint.load_optimizer false."
+                f"{source.path} did not train {abridged(unfrozen)}. To train them from here on, with fresh optimizer "
+                "state, add --checkpoint.fresh_unfrozen true."
             )
-    return kept
+        if unfrozen:
+            logger.warning("Newly trained, with fresh optimizer state: %s.", abridged(unfrozen))
+        continued = sorted(encodings.keys() & were_trained)
+        for key in continued:
+            stored = source.tensors[pairs[key]].encoding
+            # Adam's encodings convert into each other, and factored state into none of them.
+            if stored is None or is_elementwise(stored) != is_elementwise(encodings[key]):
+                raise UserError(
+                    f"{source.path} has no optimizer state for {key} that --optimizer.name "
+                    f"{self.config.optimizer.name} can use. To go on with fresh state, add "
+                    "--checkpoint.load_optimizer false."
+                )
+        return {key: pairs[key] for key in continued}
 
+    def _continue_ema(self, source: Source, state: RunState, pairs: Pairs) -> None:
+        """Restore each network's EMA counts, or start its EMA if the checkpoint has none."""
+        stored = {split_key(key)[0] for key, stored_key in pairs.items() if source.has_ema_of(stored_key)}
+        live = self.updater.ema.networks if self.updater.ema else {}
+        for name, ema in live.items():
+            if name in stored:
+                assert state.ema is not None
+                # A checkpoint without counts for each network has one pair for all.
+                counts = state.ema.get("networks", {}).get(name, state.ema)
+                ema.steps = counts["steps"]
+                ema.steps_since_update = counts["steps_since_update"]
+            else:
+                logger.warning("%s holds no average of %s, so its EMA starts from its weights.", source.path, name)
+                ema.reset()
+        for name in sorted(stored - live.keys()):
+            logger.warning("%s holds an average of %s, which later checkpoints will lack.", source.path, name)
 
-def _restore_counters(run: Run, source: Source) -> None:
-    state = source.run_state
-    stored = {each.name: state[each.name] for each in fields(Progress) if each.name in state}
-    assumed: dict[str, Any] = {"samples_seen": source.step * run.settings.global_batch_size, "tokens_seen": None}
-    run.progress = replace(Progress(**assumed | stored), step=source.step)
-    run.inherited = as_json({key: state[key] for key in ("optimizer", "origin") if key in state}, str(source.path))
-    run.engine.load_loss_scaler_state(state.get("loss_scaler", {}))
+    def _warn_of_newly_frozen(self, source: Source, pairs: Pairs) -> None:
+        frozen = self._frozen_keys()
+        newly_frozen = [key for key in pairs if key in frozen and source.tensors[pairs[key]].role == "trained"]
+        if newly_frozen:
+            logger.warning("Newly frozen, and without optimizer state or average: %s.", abridged(newly_frozen))
 
+    def _update_originals(self, source: Source, pairs: Pairs) -> None:
+        if not isinstance(source, Checkpoint):
+            self.weights.note_originals(source, pairs)
+            return
+        # Saves take unrounded values from the checkpoint. The task's are a reserve, for what that has stored unrounded.
+        for key in list(self.weights.originals):
+            stored = source.tensors.get(key)
+            if stored is None or not loses_bits(stored.dtype, self.weights.precision):
+                del self.weights.originals[key]
 
-def _settle_averages(run: Run, source: Source, pairs: Mapping[str, str]) -> None:
-    """Networks whose averages were not in the checkpoint start one."""
-    stored = {split_key(key)[0] for key, stored_key in pairs.items() if source.has_ema_of(stored_key)}
-    kept = run.ema.networks if run.ema else {}
-    for name, ema in kept.items():
-        if name in stored:
-            counts = source.run_state["ema"].get("networks", {}).get(name, source.run_state["ema"])
-            ema.steps, ema.steps_since_update = counts["steps"], counts["steps_since_update"]
-        else:
-            logger.warning("%s holds no average of %s, so its EMA starts from its weights.", source.path, name)
-            ema.reset()
-    for name in sorted(stored - kept.keys()):
-        logger.warning("%s holds an average of %s, which later checkpoints will lack.", source.path, name)
+    def _without_frozen(self, pairs: Pairs) -> Pairs:
+        frozen = self._frozen_keys()
+        return {key: stored_key for key, stored_key in pairs.items() if key not in frozen}
+
+    def _frozen_keys(self) -> set[str]:
+        return {key for key, info in self.engine.describe_tensors().items() if info.role == "frozen"}

@@ -1,45 +1,90 @@
 """What a checkpoint takes from a running job."""
 
 import json
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
+from dstrainer.checkpoint.originals import Original
+from dstrainer.checkpoint.run_state import RunState
 from dstrainer.checkpoint.save.writer import Piece, Snapshot
 from dstrainer.errors import UserError
 from dstrainer.tensors.fragment import Fragment
-from dstrainer.training.state import Run
-from dstrainer.update.ema import Ema
+from dstrainer.training.progress import Progress
+from dstrainer.update.updater import Updater
+from dstrainer.zero.engine import Engine
 
 
-def take_snapshot(run: Run) -> Snapshot:
-    """Copies what the next forward pass may change, and refers to the rest."""
-    trained = [fragment for fragment in run.engine.trained if fragment.primary]
-    sections = {
-        "master": [Piece.of(fragment.key, fragment.offset, fragment.master) for fragment in trained],
-        "optimizer": [_moments_piece(fragment) for fragment in trained],
-    }
-    if run.ema:
-        sections["ema"] = [Piece.of(each.key, each.offset, each.values) for each in run.ema.averages if each.primary]
-    buffers = [
-        Piece.of(key, 0, buffer.detach().reshape(-1).to("cpu", copy=True).contiguous())
-        for key, buffer in run.engine.buffers().items()
-    ]
-    tensors, averaged = run.engine.describe_tensors(), list(run.ema.networks) if run.ema else []
-    return Snapshot(
-        step=run.progress.step,
-        stage=run.settings.stage,
-        tensors=tensors,
-        sections=sections,
-        frozen=frozen_pieces(run),
-        buffers=buffers,
-        run_state=run_state(run),
-        averaged=averaged,
-        originals=run.originals,
-    )
+class Stateful(Protocol):
+    """A callback, or a part of the loop, whose JSON state goes into each checkpoint."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-def frozen_pieces(run: Run) -> list[Piece]:
-    return [Piece.of(each.key, each.offset, each.master) for each in run.engine.frozen if each.primary]
+@dataclass
+class SnapshotTaker:
+    engine: Engine
+    updater: Updater
+    progress: Progress
+    stage: int
+    # The entries that are the same in all of this job's checkpoints.
+    constant_state: RunState
+    # By their names in the run state.
+    stateful: Mapping[str, Stateful]
+    # By key, where to read the values that the training precision has rounded.
+    originals: dict[str, Original]
+
+    def take(self) -> Snapshot:
+        """Copy what the next forward pass may change, and refer to the rest."""
+        ema = self.updater.ema
+        trained = [fragment for fragment in self.engine.trained if fragment.primary]
+        sections = {
+            "master": [_master_piece(fragment) for fragment in trained],
+            "optimizer": [_moments_piece(fragment) for fragment in trained],
+        }
+        if ema:
+            sections["ema"] = [Piece.of(each.key, each.offset, each.values) for each in ema.ranges if each.primary]
+        buffers = []
+        for key, buffer in self.engine.networks.buffers().items():
+            values = buffer.detach().reshape(-1).to("cpu", copy=True).contiguous()
+            buffers.append(Piece.of(key, 0, values))
+        return Snapshot(
+            step=self.progress.step,
+            stage=self.stage,
+            tensors=self.updater.with_optimizer_state(self.engine.describe_tensors()),
+            sections=sections,
+            frozen=frozen_pieces(self.engine),
+            buffers=buffers,
+            run_state=self.run_state().to_json(),
+            averaged=list(ema.networks) if ema else [],
+            originals=self.originals,
+        )
+
+    def run_state(self) -> RunState:
+        """Raises a UserError if a callback's state is not JSON."""
+        states = {}
+        for name, owner in self.stateful.items():
+            state = as_json(owner.state_dict(), f"{name}.state_dict()")
+            if state:
+                states[name] = state
+        ema = self.updater.ema
+        return replace(
+            self.progress.written_into(self.constant_state),
+            loss_scaler=self.engine.loss_scaler.state_dict(),
+            ema=ema.counts() if ema else None,
+            callbacks=states,
+        )
+
+
+def frozen_pieces(engine: Engine) -> list[Piece]:
+    """The frozen weights that this rank saves."""
+    return [_master_piece(fragment) for fragment in engine.frozen if fragment.primary]
+
+
+def _master_piece(fragment: Fragment) -> Piece:
+    return Piece.of(fragment.key, fragment.offset, fragment.master)
 
 
 def _moments_piece(fragment: Fragment) -> Piece:
@@ -48,38 +93,8 @@ def _moments_piece(fragment: Fragment) -> Piece:
     return Piece(fragment.key, fragment.offset, fragment.length, tensors)
 
 
-def run_state(run: Run) -> dict[str, Any]:
-    callbacks = {
-        name: as_json(callback.state_dict(), f"{name}.state_dict()") for name, callback in run.callbacks.items()
-    }
-    return {
-        **run.inherited,
-        **asdict(run.progress),
-        "global_batch_size": run.settings.global_batch_size,
-        "stated_accumulation": run.settings.stated_accumulation,
-        "loss_scaler": run.engine.loss_scaler_state(),
-        "ema": run.ema and _ema_counts(run.ema),
-        "callbacks": {name: state for name, state in callbacks.items() if state},
-        "identity": run.identity,
-        "config": resolved_options(run),
-        "deepspeed_config": run.settings.deepspeed,
-    }
-
-
-def _ema_counts(ema: Ema) -> dict[str, Any]:
-    counts = {
-        name: {"steps": each.steps, "steps_since_update": each.steps_since_update}
-        for name, each in ema.networks.items()
-    }
-    return next(iter(counts.values())) | {"networks": counts}
-
-
-def resolved_options(run: Run) -> dict[str, Any]:
-    return dict(as_json(run.components | asdict(run.config), "The options"))
-
-
 def as_json(value: Any, origin: str) -> Any:
-    """A copy, as it will come back from a checkpoint."""
+    """A copy, as it will come back from a checkpoint. `origin` names the value in the error."""
     try:
         return json.loads(json.dumps(value))
     except (TypeError, ValueError) as error:

@@ -20,7 +20,7 @@ from deepspeed.runtime.utils import combine_grad_norm_groups
 from dstrainer.distributed.host_group import HostGroup
 from dstrainer.optim import kernel
 from dstrainer.zero import accelerator
-from dstrainer.zero.config.resolve import Settings
+from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.partitions import Stage
 from dstrainer.zero.patches import grad_norm
 from dstrainer.zero.patches.host_gradients import DownloadedGradients, HostGradients

@@ -24,7 +24,7 @@ from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import UserError
 from dstrainer.zero import accelerator
 from dstrainer.zero.build_networks import in_waves
-from dstrainer.zero.config.resolve import Settings
+from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.pinning import PinnedMemory
 
 # A copy from a device that changes the dtype passes through a temporary of its own length.

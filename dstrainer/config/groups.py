@@ -1,12 +1,10 @@
-"""The options of a run. The docstrings here are the text of `dstrainer train --help`."""
+"""The groups of a run's options, such as `--optimizer.*`. The docstrings are the text of `--help`."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
-from dstrainer.config.checks import problems
-from dstrainer.errors import UserError
+from dstrainer.config.checks import AT_LEAST_ONE, DECAY, FRACTION, NOT_NEGATIVE, PATH, POSITIVE, TWO_DECAYS, option
 
-Precision = Literal["auto", "bf16", "fp16", "fp32"]
 ScheduleName = Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial"]
 
 
@@ -44,13 +42,13 @@ class OptimizerConfig:
     """
 
     name: Literal["adamw8bit", "adamw", "came"] = "adamw8bit"
-    lr: float | None = None
-    betas: tuple[float, float] | None = None
-    eps: float | None = None
-    weight_decay: float | None = None
+    lr: float | None = option(None, NOT_NEGATIVE)
+    betas: tuple[float, float] | None = option(None, TWO_DECAYS)
+    eps: float | None = option(None, POSITIVE)
+    weight_decay: float | None = option(None, NOT_NEGATIVE)
     groups: list[ParameterGroup] = field(default_factory=list)
     lr_scaling: Literal["none", "linear", "sqrt"] = "none"
-    lr_base_batch_size: int = 1
+    lr_base_batch_size: int = option(1, AT_LEAST_ONE)
 
 
 @dataclass(kw_only=True)
@@ -66,10 +64,10 @@ class ScheduleConfig:
     """
 
     name: ScheduleName | None = None
-    warmup_steps: int | None = None
-    min_ratio: float | None = None
-    cycles: int = 2
-    power: float = 2.0
+    warmup_steps: int | None = option(None, NOT_NEGATIVE)
+    min_ratio: float | None = option(None, FRACTION)
+    cycles: int = option(2, AT_LEAST_ONE)
+    power: float = option(2.0, POSITIVE)
 
 
 @dataclass(kw_only=True)
@@ -84,9 +82,9 @@ class ClipGuardConfig:
     """
 
     enabled: bool = False
-    initial_ratio: float = 5.0
-    decay_steps: int = 1000
-    outlier_ratio: float = 5.0
+    initial_ratio: float = option(5.0, AT_LEAST_ONE)
+    decay_steps: int = option(1000, NOT_NEGATIVE)
+    outlier_ratio: float = option(5.0, AT_LEAST_ONE)
 
 
 @dataclass(kw_only=True)
@@ -98,13 +96,13 @@ class ValidationConfig:
         every: Also validate every this many steps; 0 is never.
         every_epochs: Also validate every this many epochs; 0 is never.
         max_samples: Use only the first so many samples.
-        weights: `model` logs val_loss of the trained weights, `ema` of their average, `both` adds ema_val_loss.
+        weights: `model` logs val_loss of the trained weights, `ema` of the EMA weights, `both` adds ema_val_loss.
     """
 
     at_start: bool = False
-    every: int = 0
-    every_epochs: int = 0
-    max_samples: int | None = None
+    every: int = option(0, NOT_NEGATIVE)
+    every_epochs: int = option(0, NOT_NEGATIVE)
+    max_samples: int | None = option(None, AT_LEAST_ONE)
     weights: Literal["model", "ema", "both"] = "model"
 
 
@@ -113,14 +111,14 @@ class EmaConfig:
     """Exponential moving average of the master weights, in fp32 in host memory.
 
     Args:
-        decay: The share of the average that each step keeps; 0 is off.
+        decay: The share of the EMA weights that each step keeps; 0 is off.
         every: Update every this many steps, with the decay raised to that power.
         warmup: Cap the decay at (1 + t) / (10 + t) after t steps, so that the initial weights fade early.
-        placement: `rank0` keeps the whole average on rank 0; `sharded` keeps it with each shard and sends nothing.
+        placement: `rank0` keeps all EMA weights on rank 0; `sharded` keeps each with its shard and sends nothing.
     """
 
-    decay: float = 0.0
-    every: int = 1
+    decay: float = option(0.0, DECAY)
+    every: int = option(1, AT_LEAST_ONE)
     warmup: bool = True
     placement: Literal["rank0", "sharded"] = "rank0"
 
@@ -137,7 +135,7 @@ class NetworkConfig:
         weight_decay: Decoupled weight decay.
         schedule: A schedule of its own, in whole. It counts the run's steps.
         max_grad_norm: Clip this network's gradient by its own norm; the others are clipped together.
-        ema_decay: The decay of its average, which counts its own updates; 0 keeps none.
+        ema_decay: The decay of its EMA, which counts its own updates; 0 keeps none.
     """
 
     optimizer: Literal["adamw8bit", "adamw", "came"] | None = None
@@ -170,17 +168,17 @@ class CheckpointConfig:
     """
 
     enabled: bool = True
-    every: int = 500
-    every_minutes: float = 0.0
-    keep: int = 3
-    keep_every: int = 0
+    every: int = option(500, NOT_NEGATIVE)
+    every_minutes: float = option(0.0, NOT_NEGATIVE)
+    keep: int = option(3, NOT_NEGATIVE)
+    keep_every: int = option(0, NOT_NEGATIVE)
     keep_best: bool = False
     asynchronous: bool = True
     load_optimizer: bool = True
     fresh_unfrozen: bool = False
     allow_changes: list[str] = field(default_factory=list)
-    mirror: str | None = None
-    mirror_wait_minutes: float = 30.0
+    mirror: str | None = option(None, PATH)
+    mirror_wait_minutes: float = option(30.0, NOT_NEGATIVE)
 
 
 @dataclass(kw_only=True)
@@ -188,7 +186,7 @@ class InitConfig:
     """How --init_from reads its weights. `network` and `rename` also apply to a resume from DeepSpeed's checkpoint.
 
     Args:
-        weights: Take the trained weights or their average.
+        weights: Take the trained weights or the EMA weights.
         network: The network that weights without network names go to; by default the only trained one.
         rename: Regular expressions and their replacements, applied in order to the stored tensor names.
         allow: The mismatches to tolerate. A missing or misshapen tensor keeps the value that the task gave it.
@@ -211,101 +209,3 @@ class WandbConfig:
 
     project: str | None = None
     name: str | None = None
-
-
-@dataclass(kw_only=True)
-class TrainConfig:
-    """Run.
-
-    Args:
-        output_dir: The run's folder.
-        max_steps: Train for this many updates.
-        max_epochs: Train for this many passes over the data; 1 when max_steps is not given either.
-        stop_at_step: Save and leave after this step; the schedule still spans the whole run.
-        max_minutes: Save and leave after the first step that ends later than this.
-        seed: Seeds the initial weights, the sample order, augmentation and dropout.
-        log_every: Log every this many steps.
-        global_batch_size: Samples in one update, over all ranks; by default from the checkpoint or the DeepSpeed file,
-            or else 8.
-        micro_batch_size: Samples in one forward pass on one rank; by default from the DeepSpeed file, or else 1.
-        loader_workers: Processes on each rank that prepare batches; with 0 the rank does it itself.
-        ranks_loading_at_once: The most ranks of a node that read a whole model into host memory at the same time.
-        deepspeed: A DeepSpeed JSON file, or a preset: zero0, zero1, zero2, zero2_offload, zero3, zero3_offload or
-            zero3_offload_all.
-        precision: `auto` follows the DeepSpeed file, or else takes bf16 where the hardware has it, fp16 on other GPUs
-            and fp32 on other CPUs.
-        gradient_checkpointing: Recompute activations in the backward pass instead of keeping them.
-        recomputed_classes: Recompute the modules of these classes, such as `[Block]`, where a model has no switch.
-        offload_activations: Keep the inputs of recomputed modules in host memory until the backward pass.
-        lean_offload: With offload, sum the gradient on the host, in one buffer. The results are the same bit for bit.
-        max_grad_norm: Clip the gradient to this norm, 0 for no clipping; by default from the DeepSpeed file, or else 1.
-        max_skipped_steps: Stop the job when this many steps in a row are skipped for being non-finite.
-        max_unreadable: Stop the job when more than this share of the samples, rounded up, cannot be read.
-        peer_timeout: End the job when a rank has given no sign of life for this many seconds.
-        tf32: Allow TF32 in fp32 matrix products and convolutions on CUDA.
-        compile: Compile each block of the task's networks with torch.compile.
-        compile_backend: The backend for torch.compile.
-        resume: `auto` continues from the newest whole checkpoint in output_dir; `never` refuses a folder that has been
-            used; a path continues from that checkpoint, ours or DeepSpeed's.
-        init_from: Start from these weights, unless there is a checkpoint to resume: a checkpoint, a model folder, a
-            safetensors file or a .pt state dict.
-        networks: Settings of single networks, such as `{critic: {lr: 1.0e-4, ema_decay: 0}}`.
-    """
-
-    output_dir: str = "runs/default"
-    max_steps: int | None = None
-    max_epochs: int | None = None
-    stop_at_step: int | None = None
-    max_minutes: float | None = None
-    seed: int = 0
-    log_every: int = 1
-    global_batch_size: int | None = None
-    micro_batch_size: int | None = None
-    loader_workers: int = 0
-    ranks_loading_at_once: int = 2
-    deepspeed: str = "zero2_offload"
-    precision: Precision = "auto"
-    gradient_checkpointing: bool = True
-    recomputed_classes: list[str] = field(default_factory=list)
-    offload_activations: bool = False
-    lean_offload: bool = True
-    max_grad_norm: float | None = None
-    max_skipped_steps: int = 10
-    max_unreadable: float = 0.05
-    peer_timeout: float = 120.0
-    tf32: bool = False
-    compile: bool = False
-    compile_backend: str = "inductor"
-    resume: str = "auto"
-    init_from: str | None = None
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
-    networks: dict[str, NetworkConfig] = field(default_factory=dict)
-    clip_guard: ClipGuardConfig = field(default_factory=ClipGuardConfig)
-    validation: ValidationConfig = field(default_factory=ValidationConfig)
-    ema: EmaConfig = field(default_factory=EmaConfig)
-    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    init: InitConfig = field(default_factory=InitConfig)
-    wandb: WandbConfig = field(default_factory=WandbConfig)
-
-    def check(self) -> None:
-        """Raise one UserError that lists every value out of range."""
-        if found := problems(self):
-            raise UserError("\n".join(found))
-
-    def of_network(self, name: str) -> "TrainConfig":
-        """The run's options, with that network's own in their places."""
-        if (own := self.networks.get(name)) is None:
-            return self
-
-        def overruled(group: Any, **values: Any) -> Any:
-            return replace(group, **{key: value for key, value in values.items() if value is not None})
-
-        adam = {"lr": own.lr, "betas": own.betas, "eps": own.eps, "weight_decay": own.weight_decay}
-        return overruled(
-            self,
-            optimizer=overruled(self.optimizer, name=own.optimizer, **adam),
-            schedule=own.schedule,
-            max_grad_norm=own.max_grad_norm,
-            ema=overruled(self.ema, decay=own.ema_decay),
-        )

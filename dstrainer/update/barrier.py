@@ -1,0 +1,24 @@
+"""The one place where the loop waits for background work on the training state."""
+
+from collections import deque
+from collections.abc import Callable
+
+
+class StateBarrier:
+    """Orders access to the masters, the optimizer state and the EMA weights.
+
+    Work that goes on using them in the background, such as a save, calls `hold`. An update, a save and an EMA swap
+    each call `wait` first. All ranks make the same calls, so a holder's function may contain a collective.
+    """
+
+    def __init__(self) -> None:
+        self._holders: deque[Callable[[], None]] = deque()
+
+    def hold(self, wait_until_released: Callable[[], None]) -> None:
+        """Make the next `wait` call this function, which returns once the work has let go of the state."""
+        self._holders.append(wait_until_released)
+
+    def wait(self) -> None:
+        while self._holders:
+            wait_until_released = self._holders.popleft()
+            wait_until_released()

@@ -1,0 +1,44 @@
+"""How a reduced gradient reaches the update, whatever has computed it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from dstrainer.tensors.fragment import Fragment
+
+# Each fragment with its flat gradient.
+Gradients = Iterable[tuple[Fragment, torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class ReducedGradients:
+    """A step's gradient, summed over micro-batches and averaged over ranks. It is finite, and not yet clipped.
+
+    ZeRO-3 hands it over in several parts, each with the same norm.
+    """
+
+    # The part that is to be applied now.
+    ready: Gradients
+    # All of this rank's parts. It can be read only before the first one is applied.
+    whole: Gradients
+    # The norm over all ranks. It and the gradients are still multiplied by the loss scale.
+    scaled_norm: float
+    loss_scale: float
+    # Whether the update must also write the fragments' weights. If not, the source casts them from the masters.
+    write_weights: bool
+
+
+class GradientSource(Protocol):
+    """What the update needs of an engine. `zero.engine.Engine` is one."""
+
+    @property
+    def trained(self) -> Sequence[Fragment]:
+        """This rank's fragments of the trained parameters."""
+
+    def step(self, apply: Callable[[ReducedGradients], None], lr: float) -> bool:
+        """Hand the gradient to `apply` and publish the new weights. False, with neither done, if it is not finite."""
+
+    def publish_weights(self) -> None:
+        """Make what has been written to the fragments' weights visible to the forward pass."""
