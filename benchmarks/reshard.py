@@ -18,6 +18,7 @@ import torch
 from dstrainer.checkpoint.formats.native.index import Index, decode_index, encode_index, overlaps, shard_name, to_runs
 from dstrainer.checkpoint.formats.native.shard_file import FileRecord, checked_span
 from dstrainer.checkpoint.load.match_names import windows
+from dstrainer.checkpoint.run_state import RunState
 from dstrainer.tensors.info import TensorInfo
 from large_llama import report
 
@@ -46,7 +47,7 @@ def measure(stage: int, saved_on: int, resumed_on: int) -> dict[str, float]:
     runs = {key: to_runs(key, pieces[key], size) for key, size in SIZES.items()}
     tensors = {key: TensorInfo((size,), torch.float32, "trained", encoding="host8") for key, size in SIZES.items()}
     files = {shard_name(section, rank): FileRecord(10**8, "0" * 16) for section in WIDTHS for rank in range(saved_on)}
-    text = encode_index(Index(1, saved_on, stage, tensors, dict.fromkeys(WIDTHS, runs), files, {}))
+    text = encode_index(Index(1, saved_on, stage, tensors, dict.fromkeys(WIDTHS, runs), files, RunState()))
     seconds, most_read = [], 0
     for rank in range(0, resumed_on, resumed_on // 32):
         started, read = time.perf_counter(), len(text)

@@ -5,7 +5,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from dstrainer.checkpoint.formats.deepspeed.model_states import UNSAVED
 from dstrainer.checkpoint.source import Source
 from dstrainer.tensors.info import of_networks
 from dstrainer.utils.text import aligned
@@ -19,12 +18,12 @@ def describe(source: Source) -> dict[str, Any]:
         "step": source.step,
         "world_size": source.world_size,
         "stage": source.stage,
-        "samples_seen": source.run_state.get("samples_seen"),
-        "global_batch_size": source.run_state.get("global_batch_size"),
+        "samples_seen": source.run_state.samples_seen,
+        "global_batch_size": source.run_state.global_batch_size,
         "ema": source.has_ema,
         "files": source.file_count(),
         "bytes": source.stored_bytes(),
-        UNSAVED: source.run_state.get(UNSAVED),
+        "unsaved_tensors": source.run_state.unsaved_tensors or None,
         "networks": {network: _describe_network(source, network) for network in source.networks},
     }
 

@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from dstrainer.checkpoint.location import Location
+from dstrainer.checkpoint.run_state import RunState
 from dstrainer.optim.moments import Moments
 from dstrainer.tensors.info import TensorInfo
 from dstrainer.tensors.keys import split_key
@@ -27,10 +27,7 @@ class Source(ABC):
     world_size: int | None = None
     stage: int | None = None
     has_ema: bool = False
-    # JSON values, each present only if the format has it: samples_seen, skipped_steps, global_batch_size,
-    # loss_scaler (the attributes of DeepSpeed's loss scaler), optimizer (lr, betas, eps, weight_decay) and
-    # other_groups (the same of each group that differs from the first), and dstrainer's own entries.
-    run_state: dict[str, Any] = field(default_factory=dict)
+    run_state: RunState = field(default_factory=RunState)
 
     @property
     def networks(self) -> list[str]:

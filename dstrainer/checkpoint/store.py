@@ -149,7 +149,7 @@ class CheckpointStore:
         for step in self.checkpoint_dir.steps():
             with suppress(UserError):
                 checkpoint = Checkpoint.open(self.checkpoint_dir.checkpoint(step))
-                return str(checkpoint.run_state.get("run_id", "none"))
+                return checkpoint.run_state.run_id or "none"
         return None
 
     def _index_digests(self, steps: list[int]) -> dict[int, str]:
@@ -229,7 +229,7 @@ class CheckpointStore:
         folder = self.checkpoint_dir.checkpoint(step)
         fault = self.mirror_fault
         sizes = {} if fault else self._sizes_in_mirror(step)
-        was_mirrored = "run_id" in index.run_state
+        was_mirrored = index.run_state.run_id is not None
         if not fault and self.mirror and was_mirrored and not sizes and not self.mirrored_steps:
             fault = f"The mirror {self.mirror} is empty, or is not mounted."
         if fault:

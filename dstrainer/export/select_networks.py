@@ -4,7 +4,6 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from dstrainer.checkpoint.formats.deepspeed.model_states import UNSAVED
 from dstrainer.checkpoint.formats.hf_files import read_assets
 from dstrainer.checkpoint.source import Source
 from dstrainer.errors import UserError
@@ -78,7 +77,8 @@ def _check_content(source: Source, options: ExportOptions) -> None:
         raise UserError(f"{source.path} holds no tensors. Name a checkpoint or a model.")
     if options.weights == "ema" and not source.has_ema:
         raise UserError(f"--weights ema: {source.path} has no EMA weights. Leave the option out.")
-    if unsaved := source.run_state.get(UNSAVED):
+    unsaved = source.run_state.unsaved_tensors
+    if unsaved:
         problem = f"{source.path} holds no values for {abridged(unsaved)}"
         if not options.allow_missing:
             raise UserError(

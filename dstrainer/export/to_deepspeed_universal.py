@@ -22,6 +22,7 @@ from dstrainer.export.options import ExportOptions
 from dstrainer.export.select_networks import Network, choose_networks
 from dstrainer.export.staging import inside, new_file, staged, write_files
 from dstrainer.export.to_safetensors import CHUNK_ELEMENTS, progress_bar
+from dstrainer.optim.moments import is_elementwise
 from dstrainer.tensors.info import Role
 from dstrainer.utils.text import abridged
 
@@ -116,7 +117,7 @@ def _moments(source: Source, key: str) -> tuple[torch.Tensor, torch.Tensor]:
     """Adam's two moments of a parameter, flat and in fp32."""
     numel = source.tensors[key].numel
     # CAME's state has no ranges, and decoding it refuses by name.
-    chunk = numel if source.tensors[key].encoding == "came" else CHUNK_ELEMENTS
+    chunk = CHUNK_ELEMENTS if is_elementwise(source.tensors[key].encoding) else numel
     whole = torch.empty(numel), torch.empty(numel)
     for start in range(0, numel, chunk):
         for piece in source.read_moments(key, start, min(start + chunk, numel)):
@@ -157,7 +158,7 @@ def _model_state(network: Network) -> dict[str, Any]:
             buffers[name] = source.read(key, 0, info.numel).view(info.shape).clone()
         elif name != first_names[key]:
             shared_params[name] = first_names[key]
-    skipped = source.run_state.get("skipped_steps", 0)
+    skipped = source.run_state.skipped_steps
     state = {
         "module": buffers,
         "buffer_names": list(buffers),
@@ -170,11 +171,11 @@ def _model_state(network: Network) -> dict[str, Any]:
         "skipped_steps": skipped,
         "dp_world_size": 1,
         "mp_world_size": 1,
-        "ds_config": {"train_batch_size": source.run_state.get("global_batch_size")},
+        "ds_config": {"train_batch_size": source.run_state.global_batch_size},
         "ds_version": _DEEPSPEED_VERSION,
     }
-    if "samples_seen" in source.run_state:
-        state["global_samples"] = source.run_state["samples_seen"]
+    if source.run_state.samples_seen is not None:
+        state["global_samples"] = source.run_state.samples_seen
     return state
 
 
@@ -208,7 +209,6 @@ def _warn_of_lost_state(source: Source, networks: list[Network], stage: int) -> 
         )
     if source.has_ema:
         logger.warning("The format has no place for the EMA weights. Export them with --weights ema.")
-    loss_scaler = source.run_state.get("loss_scaler") or {}
-    scale = loss_scaler.get("cur_scale", 1)
+    scale = source.run_state.loss_scaler.get("cur_scale", 1)
     if scale != 1:
         logger.warning("The loss scale starts afresh. It was %g.", scale)

@@ -129,7 +129,7 @@ def _heap_bytes(zero: Footprint) -> int:
     """What glibc keeps of freed gradients on the CPU: about one set of those that fit its heap."""
     settings = zero.settings
     frees_each_at_once = settings.is_lean and zero.ranks == 1
-    if not zero.on_cpu or lean_offload.returns_memory(settings) or frees_each_at_once:
+    if not zero.on_cpu or lean_offload.should_return_freed_memory(settings) or frees_each_at_once:
         return 0
     gradients = [settings.dtype.itemsize * numel for numel in zero.trained]
     return sum(size for size in gradients if size < _HEAP_BLOCK_LIMIT)

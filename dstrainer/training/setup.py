@@ -105,7 +105,7 @@ def open_run(
 
         # Only now that all is loaded does anything in the folder change.
         options = as_json(components | asdict(config), "The options")
-        resumed = RunState.from_json(point.source.run_state) if point.source else RunState()
+        resumed = point.source.run_state if point.source else RunState()
         state = _constant_state(settings, options, identity, resumed, point.origin)
         if point.source:
             announce_changes(point.source, state, world.size, settings.stage)
@@ -183,7 +183,7 @@ def _resolve_settings(given: TrainConfig, world: HostGroup, source: Source | Non
     precisions = [name for name in of_ranks[0] if all(name in of_rank for of_rank in of_ranks)]
     resumed = None
     if source:
-        state = RunState.from_json(source.run_state)
+        state = source.run_state
         resumed = ResumedSettings(
             global_batch_size=state.global_batch_size,
             micro_batch_size=state.config["micro_batch_size"] if state.config else 1,

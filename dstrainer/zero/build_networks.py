@@ -38,7 +38,9 @@ def build_networks(task: Task, settings: Settings, world: HostGroup) -> dict[str
         seed=settings.config.seed,
         sharded=sharded,
         gathered=lambda parameters: deepspeed.zero.GatheredParameters(list(parameters), modifier_rank=0),
-        loading=nullcontext if is_zero3 else partial(in_waves, world, settings.config.ranks_loading_at_once),
+        loading=nullcontext
+        if is_zero3
+        else partial(limit_concurrent_ranks, world, settings.config.ranks_loading_at_once),
     )
     seed_host_and_device(settings.config.seed, "build")
     with _transformers_zero3(config) if is_zero3 else nullcontext():
@@ -58,7 +60,7 @@ def checked_networks(task: Task, networks: object) -> dict[str, nn.Module]:
 
 
 @contextmanager
-def in_waves(world: HostGroup, ranks_at_once: int) -> Iterator[None]:
+def limit_concurrent_ranks(world: HostGroup, ranks_at_once: int) -> Iterator[None]:
     """Let only `ranks_at_once` ranks of a node into the block at a time. The block must have no collectives."""
     own_wave = Placement.from_environment().local_rank // ranks_at_once
     last_wave = max(world.all_gather(own_wave))

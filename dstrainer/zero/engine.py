@@ -48,7 +48,7 @@ class Engine:
         self.device = accelerator.device()
         if self.device.type == "cpu":
             refuse_gpu_keys(settings.deepspeed, settings.config.deepspeed)
-        if lean_offload.returns_memory(settings):
+        if lean_offload.should_return_freed_memory(settings):
             lean_offload.return_freed_memory()
 
         built = build_networks(task, settings, world)

@@ -11,7 +11,7 @@ from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import UserError
 from dstrainer.tensors.fragment import Fragment
 from dstrainer.zero.config.settings import Settings
-from dstrainer.zero.partitions import Share, Stage
+from dstrainer.zero.partitions import Shard, Stage
 
 # Checking a whole embedding at once would take several times its size on the device.
 _CHECK_WINDOW = 1 << 22
@@ -27,19 +27,19 @@ class FragmentMap:
         self.trained: list[Fragment] = []
         self.frozen: list[Fragment] = []
         # For each flat tensor of masters that DeepSpeed steps, the fragments within it.
-        self.by_flat_masters: dict[torch.Tensor, list[tuple[Fragment, Share]]] = defaultdict(list)
+        self.by_flat_masters: dict[torch.Tensor, list[tuple[Fragment, Shard]]] = defaultdict(list)
 
         keys = {parameter: key for key, parameter in parameters.items()}
         # Where all ranks hold a parameter whole, they take turns at being the one that saves it.
         saved_here = set(list(parameters)[world.rank :: world.size])
-        for share in stage.shares():
-            if not share.length:
+        for shard in stage.shards():
+            if not shard.length:
                 continue
-            key = keys[share.parameter]
-            fragment = Fragment(key, share.offset, share.of(share.masters), share.of(share.weights))
+            key = keys[shard.parameter]
+            fragment = Fragment(key, shard.offset, shard.view_in(shard.masters), shard.view_in(shard.weights))
             fragment.primary = settings.stage > 0 or key in saved_here
-            self._check(fragment, share.parameter, settings.config.precision)
-            self.by_flat_masters[share.masters].append((fragment, share))
+            self._check(fragment, shard.parameter, settings.config.precision)
+            self.by_flat_masters[shard.masters].append((fragment, shard))
             self.trained.append(fragment)
         for key, parameter in parameters.items():
             offset, local = stage.local_range(parameter)
@@ -50,8 +50,8 @@ class FragmentMap:
     def gradients(self, flat_masters: Iterable[torch.Tensor]) -> Iterator[tuple[Fragment, torch.Tensor]]:
         """The fragments within these flat tensors, each with its gradient. Valid only while DeepSpeed steps."""
         for masters in flat_masters:
-            for fragment, share in self.by_flat_masters.get(masters, []):
-                gradient = self._stage.gradient(share)
+            for fragment, shard in self.by_flat_masters.get(masters, []):
+                gradient = self._stage.gradient(shard)
                 if gradient is not None:
                     yield fragment, gradient
 

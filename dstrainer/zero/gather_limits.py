@@ -13,7 +13,7 @@ _USUAL_LIVE = 64_000_000
 _SHARE_OF_FREE_MEMORY = 0.25
 
 
-def choose(layer: int, element_bytes: int, free_bytes: int | None) -> dict[str, int]:
+def choose_limits(layer: int, element_bytes: int, free_bytes: int | None) -> dict[str, int]:
     """The limits for a model whose largest recomputed layer has `layer` parameters. `free_bytes` is None if unlimited.
 
     A layer is recomputed forwards and differentiated backwards, so its first parameter is needed again two layers'

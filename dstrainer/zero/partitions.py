@@ -11,7 +11,7 @@ from torch import nn
 
 
 @dataclass
-class Share:
+class Shard:
     """This rank's range of a trained parameter, and where it lies in the tensor that DeepSpeed steps."""
 
     parameter: nn.Parameter
@@ -23,7 +23,7 @@ class Share:
     weights: torch.Tensor
     start: int
 
-    def of(self, flat: torch.Tensor) -> torch.Tensor:
+    def view_in(self, flat: torch.Tensor) -> torch.Tensor:
         """A view of this range in a tensor that is laid out like `masters`."""
         return flat.detach().view(-1)[self.start : self.start + self.length]
 
@@ -37,16 +37,16 @@ class Stage(ABC):
     rank: int
 
     @abstractmethod
-    def shares(self) -> Iterator[Share]:
+    def shards(self) -> Iterator[Shard]:
         """One for each trained parameter. Its length is 0 if this rank updates none of it."""
 
     def local_range(self, parameter: nn.Parameter) -> tuple[int, torch.Tensor]:
         """The offset and a view of what this rank holds of the weights that the forward pass reads."""
         return 0, parameter.data.view(-1)
 
-    def gradient(self, share: Share) -> torch.Tensor | None:
-        """The share's gradient. It is valid only during DeepSpeed's step, until the share has been updated."""
-        return None if share.masters.grad is None else share.of(share.masters.grad)
+    def gradient(self, shard: Shard) -> torch.Tensor | None:
+        """The shard's gradient. It is valid only during DeepSpeed's step, until the shard has been updated."""
+        return None if shard.masters.grad is None else shard.view_in(shard.masters.grad)
 
     def end_accumulation(self) -> None:  # noqa: B027 (only ZeRO-3 has anything to reset)
         """Do what DeepSpeed's own step does before it looks at the gradient."""
@@ -64,12 +64,12 @@ class Stage(ABC):
 class Unsharded(Stage):
     """Stage 0: every rank holds and updates everything."""
 
-    def shares(self) -> Iterator[Share]:
+    def shards(self) -> Iterator[Shard]:
         masters = self.wrapper.param_groups[0]["params"]
         # In fp32 the parameters are their own masters.
         parameters = self.wrapper.fp16_groups[0] if hasattr(self.wrapper, "fp16_groups") else masters
         for parameter, master in zip(parameters, masters, strict=True):
-            yield Share(parameter, offset=0, length=parameter.numel(), masters=master, weights=parameter, start=0)
+            yield Shard(parameter, offset=0, length=parameter.numel(), masters=master, weights=parameter, start=0)
 
     def publish_weights(self) -> None:
         """Every rank holds everything."""
@@ -78,7 +78,7 @@ class Unsharded(Stage):
 class ShardedOptimizer(Stage):
     """Stages 1 and 2: each rank steps one equal slice of all trained weights laid end to end."""
 
-    def shares(self) -> Iterator[Share]:
+    def shards(self) -> Iterator[Shard]:
         masters = self.wrapper.single_partition_of_fp32_groups[0]
         weights = self.wrapper.parallel_partitioned_bit16_groups[0][self.rank]
         partition_start = self.rank * masters.numel()
@@ -89,7 +89,7 @@ class ShardedOptimizer(Stage):
         for parameter, parameter_start in zip(parameters, parameter_starts, strict=True):
             start = max(parameter_start, partition_start)
             stop = min(parameter_start + parameter.numel(), partition_stop)
-            yield Share(
+            yield Shard(
                 parameter,
                 offset=start - parameter_start,
                 length=max(0, stop - start),
@@ -111,23 +111,23 @@ class ShardedOptimizer(Stage):
 class ShardedWeights(Stage):
     """Stage 3: each rank holds one padded, equal slice of every parameter."""
 
-    def shares(self) -> Iterator[Share]:
+    def shards(self) -> Iterator[Shard]:
         for sub_group, parameters in enumerate(self.wrapper.fp16_groups):
             masters = self.wrapper.fp32_partitioned_groups_flat[sub_group]
             weights = self.wrapper.fp16_partitioned_groups_flat[sub_group]
             for parameter in parameters:
                 _, start, _ = self.wrapper.grad_position[self.wrapper.get_param_id(parameter)]
                 offset, local = self.local_range(parameter)
-                yield Share(parameter, offset, local.numel(), masters, weights, start)
+                yield Shard(parameter, offset, local.numel(), masters, weights, start)
 
-    def gradient(self, share: Share) -> torch.Tensor | None:
-        if share.masters.grad is not None:
-            return super().gradient(share)
+    def gradient(self, shard: Shard) -> torch.Tensor | None:
+        if shard.masters.grad is not None:
+            return super().gradient(shard)
         # Without offload a sub-group's gradients are joined only when its turn comes.
-        sub_group, _, _ = self.wrapper.grad_position[self.wrapper.get_param_id(share.parameter)]
+        sub_group, _, _ = self.wrapper.grad_position[self.wrapper.get_param_id(shard.parameter)]
         ids = [id(parameter) for parameter in self.wrapper.fp16_groups[sub_group]]
-        index = ids.index(id(share.parameter))
-        return self.wrapper.averaged_gradients[sub_group][index][: share.length]
+        index = ids.index(id(shard.parameter))
+        return self.wrapper.averaged_gradients[sub_group][index][: shard.length]
 
     def local_range(self, parameter: Any) -> tuple[int, torch.Tensor]:
         offset = self.rank * parameter.partition_numel()

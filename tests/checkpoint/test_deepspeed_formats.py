@@ -11,6 +11,7 @@ from safetensors.torch import load_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dstrainer.checkpoint.formats.deepspeed.find import open_deepspeed
+from dstrainer.checkpoint.run_state import RunState
 from exporting import as_fp32, assert_identical, deepspeed_saves, export, exported, refusal
 from launching import run
 from odd_model import LEARNING_RATE, OddModel
@@ -77,15 +78,16 @@ def test_any_range_has_the_engines_masters_and_moments(saves, case):
 def test_counters_and_settings_after_an_overflow(saves, stage):
     source = open_deepspeed(saves / f"zero{stage}_fp16")
     assert (source.stage, source.world_size, source.step) == (stage, 3, 2)
-    scaler = source.run_state.pop("loss_scaler")
+    scaler = source.run_state.loss_scaler
     assert (scaler["cur_scale"], scaler["cur_iter"], scaler["last_overflow_iter"]) == (128, 3, 1)
-    assert source.run_state == {
-        "samples_seen": 18,
-        "skipped_steps": 1,
-        "global_batch_size": 6,
-        "optimizer": {"lr": LEARNING_RATE, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.1},
-        "other_groups": [{"lr": LEARNING_RATE / 2, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}],
-    }
+    assert source.run_state == RunState(
+        samples_seen=18,
+        skipped_steps=1,
+        global_batch_size=6,
+        loss_scaler=scaler,
+        optimizer={"lr": LEARNING_RATE, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.1},
+        other_groups=[{"lr": LEARNING_RATE / 2, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}],
+    )
 
 
 def test_another_optimizer_has_no_moments_and_an_unused_one_has_zeros(saves):

@@ -113,7 +113,7 @@ def test_a_run_of_transformers_trainer_moves_in_with_its_settings(saves, languag
     assert run.steps_with("loss") == [3, 4] and set(loaded["steps"].values()) == {2}
     for key in loaded["steps"]:
         assert torch.equal(loaded["masters"][key], source.read(key, 0, source.tensors[key].numel))
-    assert run.column("lr") == [source.run_state["optimizer"]["lr"]] * 2
+    assert run.column("lr") == [source.run_state.optimizer["lr"]] * 2
     assert "schedule and data order are not carried over" in run.text
     assert ("lacks frozen weights" in run.text) == (save == "trainer_lora")
 

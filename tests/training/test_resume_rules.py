@@ -222,7 +222,7 @@ def test_changed_rate_length_and_batch_are_applied_and_announced(run):
     ):
         assert change in run.text
     assert run.column("lr") == [0.003] * 4 + [0.001] * 3
-    assert open_source(run.folder).run_state["samples_seen"] == 4 * 12 + 3 * 8
+    assert open_source(run.folder).run_state.samples_seen == 4 * 12 + 3 * 8
 
 
 def test_the_global_batch_stands_where_the_file_fixes_the_accumulation(originals, tmp_path):

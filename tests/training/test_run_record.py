@@ -74,8 +74,8 @@ def test_a_record_without_a_checksum_is_ours_if_it_is_the_checkpoints(tmp_path):
     """As format version 1 first wrote them."""
     train_here(RUN | {"output_dir": tmp_path, "stop_at_step": 2})
     state = open_source(tmp_path).run_state
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(state["config"], sort_keys=False))
-    (tmp_path / "ds_config.json").write_text(json.dumps(state["deepspeed_config"], indent=2) + "\n")
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(state.config, sort_keys=False))
+    (tmp_path / "ds_config.json").write_text(json.dumps(state.deepspeed_config, indent=2) + "\n")
     train_here(RUN | {"output_dir": tmp_path})
     assert recorded(tmp_path)["stop_at_step"] is None
     assert not list(tmp_path.glob("*resolved*"))
@@ -104,7 +104,7 @@ def test_a_run_inside_its_data_folder_is_not_data(language_job, tmp_path, inside
     assert train_here(options) == "finished"
     train_here(options | {"output_dir": tmp_path / "runs/second", "checkpoint.mirror": None})
     for name in (inside, "runs/second"):
-        assert open_source(tmp_path / name).run_state["identity"]["data"]["samples"] == 20
+        assert open_source(tmp_path / name).run_state.identity["data"]["samples"] == 20
 
 
 def test_sample_videos_are_not_clips(demo, tmp_path):

@@ -137,7 +137,7 @@ def test_the_best_of_another_folder_is_no_bar(tmp_path):
     assert min(losses) > min(RunLog(tmp_path / "first").column("val_loss"))
     best = 3 + losses.index(min(losses))
     assert run.checkpoints == sorted({best, 6})
-    assert open_source(run.folder).run_state["callbacks"]["dstrainer.CheckpointPolicy"]["best_step"] == best
+    assert open_source(run.folder).run_state.callbacks["dstrainer.CheckpointPolicy"]["best_step"] == best
 
 
 def test_preemption_puts_validation_off_until_the_resume(tmp_path):

@@ -125,7 +125,7 @@ def test_finding_the_loss_scale_costs_no_data_and_bends_no_gradient(runs, stage)
 def test_epochs_end_with_a_short_step(runs):
     _, run = runs["epochs"]
     assert (run.steps_with("loss"), run.steps_with("val_loss")) == ([4, 8, 9], [5, 9])
-    assert open_source(run.folder).run_state["samples_seen"] == 100
+    assert open_source(run.folder).run_state.samples_seen == 100
 
 
 def test_loader_workers_and_compilation_change_nothing(runs):

@@ -77,7 +77,7 @@ def test_a_resume_on_another_world_size_continues_the_cycle(runs):
     assert_equals_the_plain_loop(run, "alternate")
     assert run.steps_with("loss/generator") == [1, 4, 7] and run.steps_with("grad_norm/critic") == [2, 3, 5, 6]
     assert run.column("lr/critic") == pytest.approx([0.01 * (1 - done / 7) for done in (1, 2, 4, 5)])
-    assert Checkpoint.open(run.checkpoint(7)).run_state["ema"]["networks"]["generator"]["steps"] == 3
+    assert Checkpoint.open(run.checkpoint(7)).run_state.ema["networks"]["generator"]["steps"] == 3
 
 
 def test_validation_runs_under_each_setting(runs):

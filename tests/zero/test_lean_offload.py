@@ -102,7 +102,7 @@ def test_zero3_holds_few_gathered_weights_unless_the_file_says_so(tmp_path, stat
     ],
 )
 def test_zero3_keeps_a_recomputed_layer_if_a_quarter_of_the_free_memory_holds_it(layer, free_gib, limits):
-    assert list(gather_limits.choose(layer, 2, free_gib and free_gib << 30).values()) == limits
+    assert list(gather_limits.choose_limits(layer, 2, free_gib and free_gib << 30).values()) == limits
 
 
 def test_a_norm_taken_in_windows_is_the_whole_ones():

@@ -8,6 +8,7 @@ from dstrainer.checkpoint.formats.native.reader import Checkpoint
 from dstrainer.checkpoint.load.match_names import windows
 from dstrainer.checkpoint.source import Source
 from dstrainer.distributed.host_group import HostGroup
+from dstrainer.optim.moments import is_elementwise
 from dstrainer.tensors.fragment import Fragment
 
 
@@ -49,7 +50,7 @@ def load_moments(fragments: Iterable[Fragment], source: Source, pairs: Mapping[s
             for tensor in moments.tensors.values():
                 tensor.zero_()
             continue
-        if moments.encoding == "came":
+        if not is_elementwise(moments.encoding):
             # Its factored state cannot be read in parts.
             ranges = [(fragment.offset, fragment.stop)]
         else:

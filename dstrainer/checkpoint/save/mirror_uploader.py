@@ -108,7 +108,7 @@ class MirrorUploader:
 
     def _check_owner(self, checkpoint: Checkpoint) -> None:
         """Refuse to write over another run's checkpoints. The mirror may have been out of reach at the start."""
-        if self._mirror.run_id() not in (None, checkpoint.run_state.get("run_id")):
+        if self._mirror.run_id() not in (None, checkpoint.run_state.run_id):
             raise UserError("it holds another run's checkpoints. Give each run its own --checkpoint.mirror.")
 
     def _send(self, checkpoint: Checkpoint, name: str) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import xxhash
@@ -24,6 +23,7 @@ from dstrainer.checkpoint.formats.native.shard_file import (
 from dstrainer.checkpoint.location import join
 from dstrainer.checkpoint.originals import Original, Unrounded, loses_bits
 from dstrainer.checkpoint.ranged_file import LocalFile
+from dstrainer.checkpoint.run_state import RunState
 from dstrainer.checkpoint.save.sections import WrittenRanges, join_ranges
 from dstrainer.checkpoint.storage.disk_groups import DiskGroups
 from dstrainer.checkpoint.store import without_peer_files
@@ -59,7 +59,7 @@ class Snapshot:
     sections: dict[str, list[Piece]]
     frozen: list[Piece]
     buffers: list[Piece]
-    run_state: dict[str, Any]
+    run_state: RunState
     # The networks that keep EMA weights.
     averaged: Collection[str]
     originals: Mapping[str, Original]
@@ -132,7 +132,7 @@ class CheckpointWriter:
             reports = self._world.all_gather((buffers_digest, self._is_stored(previous, frozen_digest)))
             buffers_digests, frozen_unchanged = zip(*reports, strict=True)
             reusable = previous if all(frozen_unchanged) else None
-            self._snapshot.run_state["frozen_digest"] = digest_over_ranks(frozen_digest, self._world)
+            self._snapshot.run_state.frozen_digest = digest_over_ranks(frozen_digest, self._world)
             with self._phase():
                 self._stream(with_frozen=reusable is None)
                 on_streamed()

@@ -110,7 +110,7 @@ class Mirror:
         """The id of the run whose checkpoints the mirror holds, or None if it has no readable one."""
         for step in self.steps():
             with suppress(DamagedCheckpointError):
-                return self.open(step).run_state.get("run_id", "none")
+                return self.open(step).run_state.run_id or "none"
         return None
 
     def _has_index(self, step: int) -> bool:

@@ -157,7 +157,7 @@ class ResumePoint:
         """The --resume path that the run's newest whole checkpoint has recorded, if any."""
         for copy in self._copies:
             with suppress(DamagedCheckpointError):
-                return self._store.open(copy).run_state.get("origin")
+                return self._store.open(copy).run_state.origin
         return None
 
     def _check_fresh(self, resume: str) -> None:

@@ -32,7 +32,7 @@ def differences(before: Any, after: Any, path: str = "") -> Iterator[Change]:
 
 def check_identity(source: Source, identity: Mapping[str, Any], allowed: Collection[str]) -> set[str]:
     """Refuse a change of the task's identity, except in the allowed parts. Returns those of them that have changed."""
-    stored = RunState.from_json(source.run_state).identity
+    stored = source.run_state.identity
     if stored is None:
         return set()
     changed_parts = set()
@@ -57,7 +57,7 @@ def check_identity(source: Source, identity: Mapping[str, Any], allowed: Collect
 
 def announce_changes(source: Source, now: RunState, world_size: int, stage: int) -> None:
     """Warn of each option, and each part of the layout, that is not what the checkpoint's run had."""
-    earlier = RunState.from_json(source.run_state)
+    earlier = source.run_state
     earlier_layout = {"world size": source.world_size, "ZeRO stage": source.stage}
     changes = _where_recorded(differences(earlier_layout, {"world size": world_size, "ZeRO stage": stage}))
     if earlier.config is not None:

@@ -5,7 +5,6 @@ import secrets
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
 from dstrainer.checkpoint.location import parse_location, resolve
 from dstrainer.checkpoint.retention import Retention
-from dstrainer.checkpoint.run_state import RunState
 from dstrainer.checkpoint.save.mirror_uploader import MirrorUploader
 from dstrainer.checkpoint.source import Source
 from dstrainer.checkpoint.storage.mirror import Mirror
@@ -35,7 +34,7 @@ def begin_mirroring(
 
     `resumed` is None unless the checkpoint is the run's own. Call on all ranks.
     """
-    run_id = RunState.from_json(resumed.run_state).run_id if resumed else None
+    run_id = resumed.run_state.run_id if resumed else None
     if uploader is None:
         return run_id
     if not run_id:

@@ -45,7 +45,7 @@ class Restorer:
 
         With `frozen_as_built` the checkpoint's frozen weights are not read, if the task's are provably the same.
         """
-        state = RunState.from_json(source.run_state)
+        state = source.run_state
         changed_parts = check_identity(source, self.identity, self.config.checkpoint.allow_changes)
         if frozen_as_built:
             self._check_frozen_as_built(source, state)

@@ -57,7 +57,7 @@ class SnapshotTaker:
             sections=sections,
             frozen=frozen_pieces(self.engine),
             buffers=buffers,
-            run_state=self.run_state().to_json(),
+            run_state=self.run_state(),
             averaged=list(ema.networks) if ema else [],
             originals=self.originals,
         )

@@ -107,7 +107,7 @@ class Settings:
         if free_device_bytes is not None and not self.offloads("optimizer"):
             state_bytes = _STATE_BYTES * model.trained_parameters // world_size
             free_device_bytes = max(0, free_device_bytes - state_bytes)
-        limits = gather_limits.choose(model.recomputed_layer, self.dtype.itemsize, free_device_bytes)
+        limits = gather_limits.choose_limits(model.recomputed_layer, self.dtype.itemsize, free_device_bytes)
         for key in self.sized_by_model:
             if key in limits:
                 self.deepspeed[ZERO][f"stage3_{key}"] = limits[key]

@@ -34,7 +34,7 @@ _MMAP_THRESHOLD_BYTES = 1 << 20
 ApplyUpdate = Callable[[list[torch.Tensor], float], None]
 
 
-def returns_memory(settings: Settings) -> bool:
+def should_return_freed_memory(settings: Settings) -> bool:
     """Whether the run calls `return_freed_memory`.
 
     Not in fp32, which is for CPUs: there, faulting the activations' pages in again slows every step.
@@ -63,11 +63,11 @@ class LeanOffload:
         self._apply_update = apply_update
         self._zero_stage = settings.stage
         self._bucket_size = settings.parsed_zero_block().reduce_bucket_size
-        shares = list(stage.shares())
+        shards = list(stage.shards())
         # The host gradient buffer of each flat tensor of masters. `start_up` has allocated them.
-        self._buffers: dict[torch.Tensor, Any] = {share.masters: share.masters.grad for share in shares}
-        self._shares = {share.parameter: share for share in shares if share.length}
-        sums = {parameter: share.of(self._buffers[share.masters]) for parameter, share in self._shares.items()}
+        self._buffers: dict[torch.Tensor, Any] = {shard.masters: shard.masters.grad for shard in shards}
+        self._shards = {shard.parameter: shard for shard in shards if shard.length}
+        sums = {parameter: shard.view_in(self._buffers[shard.masters]) for parameter, shard in self._shards.items()}
         if accelerator.device().type == "cpu":
             self._gradients = HostGradients(sums)
         else:
@@ -100,16 +100,16 @@ class LeanOffload:
         # A module that computes in tiles says when its gradient is complete.
         if parameter.grad is None or not getattr(parameter, "ds_grad_is_ready", True):
             return
-        if parameter in self._shares:
+        if parameter in self._shards:
             self._gradients.add(parameter, parameter.grad.reshape(-1))
         parameter.grad = None
         self._gradients.release(keep=self._bucket_size)
 
     def _take_reduced(self, parameter: Any, group: int = 0) -> None:
         """Take this rank's range of a gradient that ZeRO-1 or 2 has reduced, and left in its full shape."""
-        share = self._shares.get(parameter)
-        if share is not None:
-            self._gradients.add(parameter, parameter.grad.view(-1).narrow(0, share.offset, share.length))
+        shard = self._shards.get(parameter)
+        if shard is not None:
+            self._gradients.add(parameter, parameter.grad.view(-1).narrow(0, shard.offset, shard.length))
             # It lies in a bucket that DeepSpeed is about to fill again.
             self._gradients.release()
         parameter.grad = None
@@ -117,9 +117,9 @@ class LeanOffload:
     def _take_partitions(self, parameters: list[Any], partitions: list[torch.Tensor]) -> None:
         """Take a bucket that ZeRO-3 has reduced. Each partition is this rank's range of a gradient, perhaps padded."""
         for parameter, partition in zip(parameters, partitions, strict=True):
-            share = self._shares.get(parameter)
-            if share is not None:
-                self._gradients.add(parameter, partition[: share.length])
+            shard = self._shards.get(parameter)
+            if shard is not None:
+                self._gradients.add(parameter, partition[: shard.length])
         self._gradients.release()
         for parameter in parameters:
             if not parameter.grad.is_cpu:

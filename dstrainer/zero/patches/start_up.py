@@ -23,7 +23,7 @@ from torch import nn
 from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import UserError
 from dstrainer.zero import accelerator
-from dstrainer.zero.build_networks import in_waves
+from dstrainer.zero.build_networks import limit_concurrent_ranks
 from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.pinning import PinnedMemory
 
@@ -110,7 +110,7 @@ def _zero2_replacements(settings: Settings, world: HostGroup, memory: PinnedMemo
     """The replacements for ZeRO-1 and 2, which share one class."""
     owner = DeepSpeedZeroOptimizer
     split = owner.get_data_parallel_partitions
-    loading = partial(in_waves, world, settings.config.ranks_loading_at_once)
+    loading = partial(limit_concurrent_ranks, world, settings.config.ranks_loading_at_once)
 
     def split_without_clones(wrapper: Any, flat: torch.Tensor, group: int) -> list[torch.Tensor]:
         return [partition.as_subclass(_Partition) for partition in split(wrapper, flat, group)]

@@ -20,13 +20,12 @@ from dstrainer.checkpoint.formats.flat_source import (
     stored_whole,
 )
 from dstrainer.checkpoint.formats.safe_pickle import load_pickle
+from dstrainer.checkpoint.run_state import RunState
 from dstrainer.errors import DamagedCheckpointError, UserError
 
 log = logging.getLogger(__name__)
 
 SINGLE_MODEL_FILE = "mp_rank_00_model_states.pt"
-# The entry of `run_state` that lists the model's tensors whose values are in none of the files.
-UNSAVED = "unsaved_tensors"
 _COMPARED_ELEMENTS = 64
 _SAME_ON_ALL_RANKS = ("global_steps", "dp_world_size", "ds_version", "param_shapes", "frozen_param_shapes")
 
@@ -150,9 +149,7 @@ def build_source(
     names = (*model.first["module"], *stored)
     stored = {name: stored[name] for name in names if name in stored and name not in ties}
     run_state = _run_state(model.first, optimizer)
-    unsaved = _unsaved(model, {*stored, *ties})
-    if unsaved:
-        run_state[UNSAVED] = unsaved
+    run_state.unsaved_tensors = _unsaved(model, {*stored, *ties})
     stage = int(optimizer.get("zero_stage", _default_stage(model)))
     if stage >= 2 and model.first.get("frozen_param_shapes", {}) is None:
         log.warning("%s was saved with exclude_frozen_parameters: the frozen weights are not in it.", folder)
@@ -273,20 +270,18 @@ def _unsaved(model: ModelStates, present: set[str]) -> list[str]:
     return [name for name, value in module.items() if isinstance(value, torch.Tensor) and name not in accounted]
 
 
-def _run_state(state: dict[str, Any], optimizer: dict[str, Any]) -> dict[str, Any]:
+def _run_state(state: dict[str, Any], optimizer: dict[str, Any]) -> RunState:
     """The counters and hyperparameters that the save has, as plain JSON values."""
-    batch_size = _global_batch_size(state)
     groups = _distinct_groups(optimizer)
     scaler = vars(optimizer["loss_scaler"]) if optimizer.get("loss_scaler") else {}
-    entries = {
-        "samples_seen": state.get("global_samples"),
-        "skipped_steps": state.get("skipped_steps"),
-        "global_batch_size": batch_size,
-        "loss_scaler": {name: value for name, value in scaler.items() if isinstance(value, int | float)},
-        "optimizer": groups[0],
-        "other_groups": groups[1:],
-    }
-    return {name: value for name, value in entries.items() if value not in (None, {}, [])}
+    return RunState(
+        samples_seen=state.get("global_samples"),
+        skipped_steps=state.get("skipped_steps") or 0,
+        global_batch_size=_global_batch_size(state),
+        loss_scaler={name: value for name, value in scaler.items() if isinstance(value, int | float)},
+        optimizer=groups[0],
+        other_groups=groups[1:],
+    )
 
 
 def _global_batch_size(state: dict[str, Any]) -> int | None:

@@ -13,6 +13,7 @@ import xxhash
 from dstrainer.checkpoint.formats.native.shard_file import FileRecord
 from dstrainer.checkpoint.location import Location
 from dstrainer.checkpoint.ranged_file import StoredFile, damaged
+from dstrainer.checkpoint.run_state import RunState
 from dstrainer.errors import UserError
 from dstrainer.tensors.info import TensorInfo
 from dstrainer.tensors.keys import split_key
@@ -39,7 +40,7 @@ class Index:
     # For each section (master, optimizer, ema, frozen, buffers), the runs of each of its tensors.
     sections: dict[str, dict[str, Runs]]
     files: dict[str, FileRecord]
-    run_state: dict[str, Any]
+    run_state: RunState
 
 
 def shard_name(section: str, rank: int) -> str:
@@ -80,6 +81,7 @@ def overlaps(runs: Runs, start: int, stop: int) -> Iterator[tuple[int, int, int,
 def encode_index(index: Index) -> bytes:
     """Encode it as JSON with one top-level key a line. The checksum is of the text with zeros in its place."""
     content = asdict(index)
+    content["run_state"] = index.run_state.to_json()
     for info in content["tensors"].values():
         info["dtype"] = str(info["dtype"]).removeprefix("torch.")
     head = {"format": FORMAT, "version": VERSION, "checksum": _NO_CHECKSUM, "written_by": __version__}
@@ -148,7 +150,7 @@ def _decode(content: dict[str, Any]) -> Index:
         tensors={key: tensor(info) for key, info in content["tensors"].items()},
         sections=content["sections"],
         files={name: FileRecord(**record) for name, record in content["files"].items()},
-        run_state=content["run_state"],
+        run_state=RunState.from_json(content["run_state"]),
     )
 
 

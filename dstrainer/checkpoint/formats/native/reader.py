@@ -20,7 +20,7 @@ from dstrainer.checkpoint.location import Location, join
 from dstrainer.checkpoint.ranged_file import LocalFile, StoredFile, damaged
 from dstrainer.checkpoint.source import Source
 from dstrainer.errors import DamagedCheckpointError
-from dstrainer.optim.moments import Moments, stored_range
+from dstrainer.optim.moments import Moments, is_elementwise, stored_range
 from dstrainer.utils.text import abridged
 
 ASSETS = "assets"
@@ -97,7 +97,7 @@ class Checkpoint(Source):
             shard = self._shard(shard_name("optimizer", rank))
             tensors = {}
             for name in shard.state_names(key):
-                if encoding == "came":
+                if not is_elementwise(encoding):
                     # Its factored state cannot be read in parts.
                     tensors[name] = shard.read(f"{key}:{name}")
                 else:
