@@ -1,1 +1,1 @@
-"""Checkpoints: our format, the formats of others, and export."""
+"""Checkpoints: our format and those of others, where they are stored, and how they are saved and loaded."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 from dstrainer.config.checks import AT_LEAST_ONE, DECAY, FRACTION, NOT_NEGATIVE, PATH, POSITIVE, TWO_DECAYS, option
 
+OptimizerName = Literal["adamw8bit", "adamw", "came"]
 ScheduleName = Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial"]
 
 
@@ -41,7 +42,7 @@ class OptimizerConfig:
         lr_base_batch_size: The batch size that `lr` is meant for.
     """
 
-    name: Literal["adamw8bit", "adamw", "came"] = "adamw8bit"
+    name: OptimizerName = "adamw8bit"
     lr: float | None = option(None, NOT_NEGATIVE)
     betas: tuple[float, float] | None = option(None, TWO_DECAYS)
     eps: float | None = option(None, POSITIVE)
@@ -138,7 +139,7 @@ class NetworkConfig:
         ema_decay: The decay of its EMA, which counts its own updates; 0 keeps none.
     """
 
-    optimizer: Literal["adamw8bit", "adamw", "came"] | None = None
+    optimizer: OptimizerName | None = None
     lr: float | None = None
     betas: tuple[float, float] | None = None
     eps: float | None = None
