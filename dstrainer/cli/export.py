@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--format", choices=["safetensors", "deepspeed-universal"], default="safetensors", help="What to write.")
     add("--stage", type=int, metavar="{1,2,3}", help="The ZeRO stage that will load a universal folder.")
     add("--dtype", choices=["fp32", "bf16", "fp16"], help="The type of the floating-point tensors.")
-    add("--weights", choices=["model", "ema"], help="The trained weights, or their average.")
+    add("--weights", choices=["model", "ema"], help="The trained weights, or the EMA weights.")
     add("--network", help="One network. Otherwise each trained one, in OUT/NETWORK if there are several.")
     add("--strip_prefix", help="Remove this from the names that begin with it, such as _orig_mod.")
     add("--lora", choices=["adapter", "merged", "raw"], help="As peft's adapter, merged, or under its names in memory.")

@@ -157,7 +157,7 @@ def _combination_problems(config: TrainConfig) -> Iterator[str]:
             yield f"--{name} needs --gradient_checkpointing true."
     has_ema = config.ema.decay or any(own and own.ema_decay for own in config.networks.values())
     if config.validation.weights != "model" and not has_ema:
-        yield f"--validation.weights {config.validation.weights} needs an average: set --ema.decay."
+        yield f"--validation.weights {config.validation.weights} needs EMA weights: set --ema.decay."
     if config.clip_guard.enabled and config.max_grad_norm == 0:
         yield "--clip_guard.enabled needs a threshold: set --max_grad_norm above 0."
     if config.checkpoint.mirror and not config.checkpoint.enabled:

@@ -47,4 +47,4 @@ def _export(checkpoint: Checkpoint, folder: OutputDir) -> None:
     if checkpoint.has_ema:
         export_safetensors(checkpoint, finals["ema"], ExportOptions(weights="ema", force=True), same_model=True)
     elif finals["ema"].exists():
-        logger.warning("%s is from an earlier step, since this run keeps no average.", finals["ema"])
+        logger.warning("%s is from an earlier step, since this run keeps no EMA.", finals["ema"])

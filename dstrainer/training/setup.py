@@ -116,19 +116,11 @@ def open_run(
         if world.is_main:
             _record(folder, state, resumed if own_source else None, progress)
 
-        # The parts that keep state of their own in checkpoints. The names are part of the format.
         loggers = make_loggers(folder, progress, options) if world.is_main else []
         callbacks = by_class_name(loggers, "dstrainer.") | by_class_name([*task.callbacks(), *user_callbacks])
         validator = Validator(config.validation, progress, has_data=val_data is not None)
         policy = RetentionPolicy(config, val_data.samples if val_data else None, store.steps())
-        stateful: dict[str, Stateful] = {
-            **callbacks,
-            "dstrainer.Validation": validator,
-            "dstrainer.CheckpointPolicy": policy,
-        }
-        for name, owner in stateful.items():
-            if name in resumed.callbacks:
-                owner.load_state_dict(resumed.callbacks[name])
+        stateful = _restore_stateful(callbacks, validator, policy, resumed)
         if resumed.config is not None:
             policy.keep_what_was_kept(resumed.config, options, progress.step)
 
@@ -249,6 +241,22 @@ def _constant_state(
         origin=origin or resumed.origin,
         optimizer=as_json(resumed.optimizer, "The checkpoint's optimizer settings"),
     )
+
+
+def _restore_stateful(
+    callbacks: Mapping[str, Callback], validator: Validator, policy: RetentionPolicy, resumed: RunState
+) -> dict[str, Stateful]:
+    """Give back the state that these parts keep in checkpoints, and list them under its names there."""
+    # The two names are part of the format.
+    stateful: dict[str, Stateful] = {
+        **callbacks,
+        "dstrainer.Validation": validator,
+        "dstrainer.CheckpointPolicy": policy,
+    }
+    for name, owner in stateful.items():
+        if name in resumed.callbacks:
+            owner.load_state_dict(resumed.callbacks[name])
+    return stateful
 
 
 def _record(folder: OutputDir, state: RunState, resumed: RunState | None, progress: Progress) -> None:

@@ -93,7 +93,7 @@ class Updater:
     def ema_weights(self) -> Iterator[None]:
         """A block in which the networks compute with the EMA weights."""
         if self.ema is None:
-            raise UserError("This run keeps no average of its weights: set --ema.decay.")
+            raise UserError("This run keeps no EMA weights: set --ema.decay.")
         self.barrier.wait()
         fragments = self._source.trained
         # The masters restore the weights afterwards. A master that is itself the weight needs a copy.

@@ -74,7 +74,7 @@ def test_mismatches_are_reported_together_and_tolerated_by_choice(donor, tmp_pat
         ({"init.rename": {"^": "x."}, "init.allow": ["missing", "unexpected"]}, "does not fit the model"),
         ({"init.rename": {"(": ""}}, "--init.rename: '\\('"),
         ({"init.rename": {"third": "head"}}, "gives both"),
-        ({"init.weights": "ema"}, "holds no average"),
+        ({"init.weights": "ema"}, "holds no EMA weights"),
         ({"init.network": "pupil"}, "networks are student, teacher"),
         ({"task.train_teacher": True}, "Choose with --init.network"),
     ],

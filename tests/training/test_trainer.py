@@ -14,12 +14,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import launching
 from cases import RunLog, assert_same_bits, train_here, train_on_ranks
-from dstrainer import Callback, Loss, TrainingError, UserError
+from dstrainer import Callback, Loss, TrainConfig, Trainer, TrainingError, UserError
 from dstrainer.checkpoint.locate import open_source
+from dstrainer.distributed.host_group import HostGroup
 from dstrainer.training.loss_sums import LossSums
 from dstrainer.utils.devices import to_device
 from probes import load_dump, probe
-from toy_task import TOY
+from toy_task import TOY, Toy
 
 RUN = TOY | {"max_steps": 5, "optimizer.name": "adamw"}
 SKIPPING = [
@@ -170,6 +171,36 @@ def test_metrics_and_tensorboard(runs):
     for name in ("loss", "lr", "grad_norm", "val_loss", "absolute_error"):
         assert [event.step for event in events.Scalars(name)] == run.steps_with(name)
         assert [event.value for event in events.Scalars(name)] == pytest.approx(run.column(name))
+
+
+def test_callbacks_see_the_options_in_force_and_the_callers_config_stays_as_given(tmp_path):
+    class NoteConfig(Callback):
+        def on_start(self, trainer):
+            self.config = trainer.config
+
+    noted = NoteConfig()
+    given = TrainConfig(output_dir=str(tmp_path), max_steps=1, precision="fp32")
+    trainer = Trainer(Toy(), given, [noted])
+    trainer.fit()
+    assert (noted.config.optimizer.lr, noted.config.global_batch_size, noted.config.max_grad_norm) == (2e-5, 8, 1.0)
+    assert RunLog(tmp_path).column("lr") == [2e-5]
+    assert trainer.config is given and given.optimizer.lr is None
+
+
+def test_a_step_gathers_once_before_its_passes_and_once_after_its_update(tmp_path, monkeypatch):
+    events = []
+    all_gather = HostGroup.all_gather
+    monkeypatch.setattr(HostGroup, "all_gather", lambda *arguments: events.append("gather") or all_gather(*arguments))
+
+    class Mark(Callback):
+        def on_start(self, trainer):
+            trainer.networks["student"].register_forward_pre_hook(lambda *_: events.append("forward"))
+
+        def on_step_end(self, trainer, metrics):
+            events.append(f"step {trainer.step}")
+
+    train_here(TOY | {"output_dir": tmp_path, "max_steps": 2, "global_batch_size": 2, "micro_batch_size": 1}, Mark())
+    assert events[events.index("step 1") + 1 : events.index("step 2")] == ["gather", "forward", "forward", "gather"]
 
 
 def test_a_metric_cannot_take_the_trainers_names():

@@ -57,7 +57,7 @@ class WeightLoader:
         from_ema = self.options.weights == "ema"
         with readable(source), self.world.sharing_errors():
             if from_ema and not source.has_ema:
-                raise UserError(f"--init.weights ema: {source.path} holds no average. Use --init.weights model.")
+                raise UserError(f"--init.weights ema: {source.path} holds no EMA weights. Use --init.weights model.")
             match = self.match_foreign(source)
             self._check_tolerated(match, named_as)
             self.load(source, match.pairs, ema=from_ema)

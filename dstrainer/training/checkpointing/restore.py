@@ -147,16 +147,16 @@ class Restorer:
                 ema.steps = counts["steps"]
                 ema.steps_since_update = counts["steps_since_update"]
             else:
-                logger.warning("%s holds no average of %s, so its EMA starts from its weights.", source.path, name)
+                logger.warning("%s holds no EMA of %s, so one starts from its weights.", source.path, name)
                 ema.reset()
         for name in sorted(stored - live.keys()):
-            logger.warning("%s holds an average of %s, which later checkpoints will lack.", source.path, name)
+            logger.warning("%s holds an EMA of %s, which later checkpoints will lack.", source.path, name)
 
     def _warn_of_newly_frozen(self, source: Source, pairs: Pairs) -> None:
         frozen = self._frozen_keys()
         newly_frozen = [key for key in pairs if key in frozen and source.tensors[pairs[key]].role == "trained"]
         if newly_frozen:
-            logger.warning("Newly frozen, and without optimizer state or average: %s.", abridged(newly_frozen))
+            logger.warning("Newly frozen, and without optimizer state or EMA: %s.", abridged(newly_frozen))
 
     def _update_originals(self, source: Source, pairs: Pairs) -> None:
         if not isinstance(source, Checkpoint):
