@@ -17,6 +17,11 @@ ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 _CODECS = {"host8": quantize, "bnb8": quantize_bnb}
 
 
+def is_adam(encoding: Encoding | None) -> bool:
+    """Whether the state is Adam's two moments. Those encodings convert into each other."""
+    return encoding == "fp32" or encoding in _CODECS
+
+
 def is_elementwise(encoding: Encoding | None) -> bool:
     """Whether any range of a parameter has state of its own. CAME's is factored, and exists only for the whole."""
     return encoding != "came"
@@ -91,7 +96,7 @@ class Moments:
 
     def decode(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Adam's first and second moments in fp32."""
-        if not is_elementwise(self.encoding):
+        if not is_adam(self.encoding):
             raise UserError("CAME's optimizer state cannot be turned into Adam's moments. Take the weights alone.")
         if self.encoding == "fp32":
             return self.tensors["exp_avg"], self.tensors["exp_avg_sq"]

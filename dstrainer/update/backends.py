@@ -21,7 +21,10 @@ _FP32_BYTES = 4
 
 
 class OptimizerBackend(ABC):
-    """Adapts a torch optimizer to fragments, and tells `dstrainer plan` what it costs."""
+    """Adapts a torch optimizer to fragments, and tells `dstrainer plan` what it costs.
+
+    `encoding_for`, `new_moments` and `state_bytes` assume Adam's two moments. For other state, see `CameBackend`.
+    """
 
     # How its state is stored, in memory and in checkpoints.
     encoding: ClassVar[Encoding]
@@ -63,7 +66,7 @@ class OptimizerBackend(ABC):
         return 0
 
 
-class TorchAdamW(OptimizerBackend):
+class TorchAdamWBackend(OptimizerBackend):
     """torch's fused AdamW, with 32-bit state."""
 
     encoding = "fp32"
@@ -79,7 +82,7 @@ class TorchAdamW(OptimizerBackend):
         return {**moments.tensors, "step": torch.full((), float(step), device=device)}
 
 
-class HostKernel(OptimizerBackend):
+class HostAdamW8bitBackend(OptimizerBackend):
     """Our own 8-bit AdamW, for state in host memory."""
 
     encoding = "host8"
@@ -96,7 +99,7 @@ class HostKernel(OptimizerBackend):
         return {**moments.tensors, "step": step, "noise_origin": derive_seed(key) + moments.offset}
 
 
-class Bitsandbytes(OptimizerBackend):
+class BitsandbytesBackend(OptimizerBackend):
     """bitsandbytes' 8-bit AdamW, for state on the device."""
 
     encoding = "bnb8"
@@ -126,7 +129,7 @@ class Bitsandbytes(OptimizerBackend):
         return 5 if on_cpu else 0
 
 
-class Came(OptimizerBackend):
+class CameBackend(OptimizerBackend):
     """CAME, which factors a matrix's second moment into its rows and columns."""
 
     encoding = "came"
@@ -180,9 +183,9 @@ class Came(OptimizerBackend):
 
 # For each --optimizer.name: its backend with the state on the device, and with the state offloaded.
 _BACKENDS: dict[str, tuple[OptimizerBackend, OptimizerBackend]] = {
-    "adamw8bit": (Bitsandbytes(), HostKernel()),
-    "adamw": (TorchAdamW(), TorchAdamW()),
-    "came": (Came(), Came()),
+    "adamw8bit": (BitsandbytesBackend(), HostAdamW8bitBackend()),
+    "adamw": (TorchAdamWBackend(), TorchAdamWBackend()),
+    "came": (CameBackend(), CameBackend()),
 }
 
 

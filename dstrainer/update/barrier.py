@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class StateBarrier:
-    """Orders access to the masters, the optimizer state and the EMA weights.
+    """Orders access to the masters, the optimizer state and the EMA weights within a rank.
 
     Work that goes on using them in the background, such as a save, calls `hold`. An update, a save and an EMA swap
     each call `wait` first. All ranks make the same calls, so a holder's function may contain a collective.

@@ -97,7 +97,7 @@ class Engine:
         if self._lean:
             self._lean.end_backward()
         if not is_last:
-            # This only counts the micro-batch.
+            # Before a step's last micro-batch, this only counts.
             self._deepspeed.step()
 
     def step(self, apply: Callable[[ReducedGradients], None], lr: float) -> bool:
@@ -115,6 +115,8 @@ class Engine:
 
         self._relay.param_groups[0]["lr"] = lr
         self._relay.on_step = on_step
+        # This comes back to `on_step`, through `LeanOffload._step` and `RelayOptimizer.relay` under lean offload, and
+        # otherwise through DeepSpeed's own step and `RelayOptimizer.step`.
         self._deepspeed.step()
         self._relay.on_step = None
         return bool(self._deepspeed.was_step_applied())

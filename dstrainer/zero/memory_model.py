@@ -164,7 +164,7 @@ class Footprint:
         return self.width * sum(numel for numel in waiting if numel > self.bucket)
 
 
-class _ShardedOptimizer(Footprint):
+class _Stage1And2Footprint(Footprint):
     """Stages 1 and 2."""
 
     def resident(self) -> Held:
@@ -224,7 +224,7 @@ class _ShardedOptimizer(Footprint):
         return self.offloaded and self.reduces and numel > self.bucket
 
 
-class _ShardedWeights(Footprint):
+class _Stage3Footprint(Footprint):
     """Stage 3."""
 
     def __post_init__(self) -> None:
@@ -301,4 +301,4 @@ class _ShardedWeights(Footprint):
 
 def footprint_class(stage: int) -> type[Footprint]:
     """The memory model of a ZeRO stage."""
-    return {0: Footprint, 3: _ShardedWeights}.get(stage, _ShardedOptimizer)
+    return {0: Footprint, 3: _Stage3Footprint}.get(stage, _Stage1And2Footprint)

@@ -61,7 +61,7 @@ class Stage(ABC):
         return getattr(self.wrapper, "loss_scaler", None) or getattr(self.wrapper, "loss_scale_config", None)
 
 
-class Unsharded(Stage):
+class Stage0(Stage):
     """Stage 0: every rank holds and updates everything."""
 
     def shards(self) -> Iterator[Shard]:
@@ -75,7 +75,7 @@ class Unsharded(Stage):
         """Every rank holds everything."""
 
 
-class ShardedOptimizer(Stage):
+class Stage1And2(Stage):
     """Stages 1 and 2: each rank steps one equal slice of all trained weights laid end to end."""
 
     def shards(self) -> Iterator[Shard]:
@@ -108,7 +108,7 @@ class ShardedOptimizer(Stage):
         )
 
 
-class ShardedWeights(Stage):
+class Stage3(Stage):
     """Stage 3: each rank holds one padded, equal slice of every parameter."""
 
     def shards(self) -> Iterator[Shard]:
@@ -146,4 +146,4 @@ class ShardedWeights(Stage):
             persistent[0].all_gather(persistent)
 
 
-STAGES: dict[int, type[Stage]] = {0: Unsharded, 1: ShardedOptimizer, 2: ShardedOptimizer, 3: ShardedWeights}
+STAGES: dict[int, type[Stage]] = {0: Stage0, 1: Stage1And2, 2: Stage1And2, 3: Stage3}

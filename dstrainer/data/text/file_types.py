@@ -20,8 +20,8 @@ class Reader(Protocol):
 @dataclass(frozen=True)
 class FileType:
     read: Reader
-    # Stands for the reader in the token cache's key, since two readers make different samples of the same bytes. Give a
-    # new type its name. Changing a tag orphans the entries that users have.
+    # Part of the token cache's key, since two readers make different samples of the same bytes. A new type takes a
+    # string of its own, such as "parquet". Changing a tag orphans the entries that users have.
     cache_tag: bool | str
 
 
@@ -38,8 +38,11 @@ def _read_json(path: Path, *, pack: bool, encoding: str | None) -> Iterator[Reco
     return parse_rows(path, read_json_values(path, encoding))
 
 
-_PLAIN_TEXT = FileType(_read_plain_text, cache_tag=True)
-_JSON = FileType(_read_json, cache_tag=False)
+# These two tags are not strings because format version 1 keys its entries by "is it plain text".
+_PLAIN_TEXT_TAG = True
+_JSON_TAG = False
+_PLAIN_TEXT = FileType(_read_plain_text, _PLAIN_TEXT_TAG)
+_JSON = FileType(_read_json, _JSON_TAG)
 
 # By lower-case suffix. The search of folders and its messages follow this table.
 FILE_TYPES: dict[str, FileType] = {

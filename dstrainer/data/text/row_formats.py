@@ -69,7 +69,8 @@ def _parse_input_ids(fields: dict[str, Any]) -> tuple[Content, int]:
 
 
 # From the keys that identify a layout to its parser. A row has a layout if, of all keys in this table, it has exactly
-# that layout's. Name a new layout in `_LAYOUT_NAMES` too.
+# that layout's. So a row that has a new key beside an old layout's is refused, unless that pair is listed as well.
+# Name a new layout in `_LAYOUT_NAMES` too.
 ROW_LAYOUTS: dict[tuple[str, ...], RowParser] = {
     ("text",): _parse_text,
     ("messages",): _parse_messages,

@@ -14,7 +14,7 @@ from dstrainer.checkpoint.source import Source
 from dstrainer.config import TrainConfig
 from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import DamagedCheckpointError, UserError
-from dstrainer.optim.moments import is_elementwise
+from dstrainer.optim.moments import is_adam
 from dstrainer.tensors.keys import split_key
 from dstrainer.training.checkpointing.config_changes import check_identity
 from dstrainer.training.checkpointing.load_weights import MISMATCHES, Pairs, WeightLoader
@@ -126,8 +126,8 @@ class Restorer:
         continued = sorted(encodings.keys() & were_trained)
         for key in continued:
             stored = source.tensors[pairs[key]].encoding
-            # Adam's encodings convert into each other, and factored state into none of them.
-            if stored is None or is_elementwise(stored) != is_elementwise(encodings[key]):
+            converts = is_adam(stored) and is_adam(encodings[key])
+            if stored != encodings[key] and not converts:
                 raise UserError(
                     f"{source.path} has no optimizer state for {key} that --optimizer.name "
                     f"{self.config.optimizer.name} can use. To go on with fresh state, add "

@@ -9,15 +9,7 @@
 
 `autograd_graph` and `host_gradients` patch nothing, and serve the modules above.
 
-Under lean offload with ZeRO-2, a gradient goes this way:
-
-1. Autograd computes it, and DeepSpeed's hook on the parameter calls `OrderedReduction`.
-2. That puts it into DeepSpeed's bucket when its turn comes. DeepSpeed averages each full bucket over the ranks.
-3. `LeanOffload` takes this rank's range, and `HostGradients` copies or adds it into the host gradient buffer.
-4. After the last micro-batch, `LeanOffload` takes the buffer's norm and calls the update, which is in
-   `dstrainer.update`. The new weights go up to the device, and the ranks exchange them.
-
-ZeRO-3 starts at the bucket, and a single rank goes from autograd straight to step 3.
+docs/architecture.md follows a gradient through them, from the backward pass to the new weight.
 
 In these modules `wrapper` is DeepSpeed's ZeRO optimizer, which wraps the one that it was given. Keep that name:
 tests/zero/test_deepspeed_contract.py finds by it each attribute that the code relies on.
