@@ -15,6 +15,8 @@ def run_device_tests(workspace: Workspace, part: Part, deadline: float) -> None:
     file = workspace.folder / "tests.xml"
     selection = ["tests/integration/test_device.py", "-k", "simulated" if workspace.simulated else "cuda"]
     options = ["--verbose", "--durations=5", f"--junitxml={file}", f"--basetemp={workspace.folder / 'tests'}"]
+    # A warning from this machine's drivers or libraries says nothing about the results.
+    options.append("--override-ini=filterwarnings=")
     outcome = workspace.python(
         ["-m", "pytest", *selection, *options], deadline - _GRACE_SECONDS, grace_seconds=_GRACE_SECONDS
     )

@@ -10,7 +10,12 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 from exporting import assert_identical, contents, export, exported, refusal
 from tiny_models import VOCABULARY, tiny_llama
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+# What peft says about the unusual adapters that are made here on purpose.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:fan_in_fan_out is set to False:UserWarning",
+    "ignore:Setting `save_embedding_layers` to `True`:UserWarning",
+    "ignore:Found unexpected adapter keys.*trainable_tokens_delta:UserWarning",
+)
 
 TOKENS = torch.arange(12).view(2, 6)
 ATTENTION = ["q_proj", "v_proj"]
