@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import xxhash
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import cached_file
 
 from dstrainer.api.task import BuildContext
@@ -59,13 +60,19 @@ class PretrainedLM:
         self._component.require_unquantized(getattr(self.config, "quantization_config", None))
         if context.shapes_only:
             with self._component.loading("config"):
-                model = AutoModelForCausalLM.from_config(
-                    self.config, dtype=context.dtype, trust_remote_code=self._trust_remote_code
-                )
+                model = self._build_without_weights(context.dtype)
             self._require_causal(model)
             return model
         with context.loading():
             return move_unless_sharded(self._load_weights(context.dtype), context.device)
+
+    def _build_without_weights(self, dtype: torch.dtype) -> Any:
+        remote_class = getattr(self.config, "auto_map", {}).get(AutoModelForCausalLM.__name__)
+        if remote_class and self._trust_remote_code:
+            # from_config would run the code of the main branch, whatever --task.revision says.
+            model_class = get_class_from_dynamic_module(remote_class, self._name, revision=self._component.revision)
+            return model_class._from_config(self.config, dtype=dtype)
+        return AutoModelForCausalLM.from_config(self.config, dtype=dtype, trust_remote_code=False)
 
     def _load_weights(self, dtype: torch.dtype) -> Any:
         model, lacking = from_pretrained(
