@@ -95,8 +95,9 @@ class StepRunner:
                 update = self.updater.update(request)
             totals = sums.read()
             if update.applied:
-                with timer.on_host("ema"):
-                    self.updater.update_ema(update)
+                if self.updater.ema:
+                    with timer.on_device("ema"):
+                        self.updater.ema.count_update(update.norms)
                 figures = self._update_figures(turn, rates, update, loss_scale)
                 return TurnResult(totals, figures, "+".join(turn.networks) if turn.is_named else None)
 

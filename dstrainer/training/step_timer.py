@@ -42,7 +42,7 @@ class StepTimer:
         """This rank's figures, under their names in the log."""
         seconds = dict(self._seconds)
         for phase, start, end in self._device_spans:
-            # Reading the loss has waited for it already, unless this rank had only padding.
+            # Reading the loss has usually waited for it already.
             if not end.query():
                 end.synchronize()
             seconds[phase] += start.elapsed_time(end) / 1000

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -69,7 +70,9 @@ class Trainer:
             self._run = run
             self._stop = StopRequest(signals, run.folder.path, self.config.max_minutes, run.world)
             stack.callback(setattr, self, "config", self.config)
-            self.config = run.settings.config
+            # A copy, so that a callback's assignment cannot change the length or the rates of one rank's run.
+            resolved = run.settings.config
+            self.config = replace(resolved, optimizer=replace(resolved.optimizer), schedule=replace(resolved.schedule))
 
             logger.info("%s", summarize(self.task, run))
             for callback in run.callbacks:

@@ -84,11 +84,6 @@ class Updater:
                 self.optimizers.steps[key] += 1
         return result
 
-    def update_ema(self, result: UpdateResult) -> None:
-        """Move the EMA weights of the networks that have been updated."""
-        if self.ema:
-            self.ema.count_update(result.norms)
-
     @contextmanager
     def ema_weights(self) -> Iterator[None]:
         """A block in which the networks compute with the EMA weights."""

@@ -177,6 +177,8 @@ def test_callbacks_see_the_options_in_force_and_the_callers_config_stays_as_give
     class NoteConfig(Callback):
         def on_start(self, trainer):
             self.config = trainer.config
+            trainer.config.max_steps = 2
+            trainer.config.checkpoint.keep = 7
 
     noted = NoteConfig()
     given = TrainConfig(output_dir=str(tmp_path), max_steps=1, precision="fp32")
@@ -184,6 +186,7 @@ def test_callbacks_see_the_options_in_force_and_the_callers_config_stays_as_give
     trainer.fit()
     assert (noted.config.optimizer.lr, noted.config.global_batch_size, noted.config.max_grad_norm) == (2e-5, 8, 1.0)
     assert RunLog(tmp_path).column("lr") == [2e-5]
+    assert open_source(tmp_path).run_state.config["checkpoint"]["keep"] == 7
     assert trainer.config is given and given.optimizer.lr is None
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol
 
 from dstrainer.checkpoint.originals import Original
@@ -70,11 +70,14 @@ class SnapshotTaker:
             if state:
                 states[name] = state
         ema = self.updater.ema
+        # A callback may have changed a group of options, such as `checkpoint`.
+        options = (self.constant_state.config or {}) | as_json(asdict(self.progress.config), "The options")
         return replace(
             self.progress.written_into(self.constant_state),
             loss_scaler=self.engine.loss_scaler.state_dict(),
             ema=ema.counts() if ema else None,
             callbacks=states,
+            config=options,
         )
 
 

@@ -52,6 +52,7 @@ def take_over(wrapper: Any, stage: int, world: HostGroup) -> None:
         recorded = wrapper.norm_for_param_grads
         param_ids = [wrapper.get_param_id(parameter) for parameter in parameters]
         norms = [recorded[param_id] for param_id in param_ids if param_id in recorded]
+        # This read is also what makes the update wait for the downloads that DeepSpeed has queued before it.
         sum_of_squares = torch.stack(norms).square().sum().item() if norms else 0.0
         return norm_over_ranks(sum_of_squares, stage, world)
 
