@@ -175,7 +175,7 @@ def test_a_terminal_that_goes_away_saves_the_run(tmp_path):
 CALLER = """
 import signal, sys
 from dstrainer.cli import main
-from dstrainer.signals import STOP_SIGNALS
+from dstrainer.utils.signals import STOP_SIGNALS
 
 def own(number, frame): ...
 
