@@ -166,7 +166,7 @@ def draw(growths: dict[int, dict[str, float]], path: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--stages", type=int, nargs="+", choices=[2, 3], default=[2, 3])
-    parser.add_argument("--chart", type=Path, help="draw the bytes per parameter into this file")
+    parser.add_argument("--chart", type=Path, help="draw the bytes per parameter into this file; needs matplotlib")
     parser.add_argument("--cuda", action="store_true", help="run on a GPU, and add its peak to the host's")
     parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
