@@ -6,5 +6,8 @@ cd "$(dirname "$0")/.."
 source launch/setup_venv.sh
 setup_venv "[dev]"
 
+# With PYTHONDONTWRITEBYTECODE set, each launch would compile them anew.
+python -m compileall -q dstrainer tests/support
+
 # A file's tests share its launches, so each file stays with one worker.
 exec python -m pytest --numprocesses 2 --dist loadfile "$@"

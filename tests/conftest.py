@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,11 @@ os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Spare the collections that DeepSpeed asks for a walk over every imported library."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

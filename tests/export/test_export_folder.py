@@ -14,7 +14,7 @@ from dstrainer.checkpoint.formats.plain_weights import open_weights
 from dstrainer.errors import UserError
 from dstrainer.export.staging import staged
 from exporting import contents, deepspeed_saves, export, exported, refusal
-from forking import SERVER
+from forking import forked_process
 
 SHARDS = ("--max_shard_size", "40")
 
@@ -165,7 +165,7 @@ def test_killed_at_any_moment(weights, tmp_path, old, new):
             export(weights[0], out, *old)
         words = (weights[1], out, "--force", *new)
         # A fork of this process could inherit a lock that one of its threads holds.
-        child = SERVER.Process(target=export_until_killed, args=(call_number, *words), daemon=True)
+        child = forked_process(export_until_killed, call_number, *words, daemon=True)
         child.start()
         child.join(120)
         assert child.exitcode in (0, -signal.SIGKILL)

@@ -1,5 +1,6 @@
 """Run many `dstrainer train` commands in one launch, since starting the ranks takes longer than training."""
 
+import functools
 import json
 import os
 import sys
@@ -13,6 +14,7 @@ from dstrainer.cli import command_parser
 from dstrainer.cli.train import make_trainer
 from forking import run_forked_ranks
 from launching import run_ranks
+from preloading import preload
 
 
 def words(options):
@@ -27,9 +29,15 @@ def callback(class_path, **init_args):
     return {"class_path": class_path, "init_args": init_args}
 
 
+@functools.cache
+def _train_parser():
+    """Building it takes a fifth of a tiny run."""
+    return command_parser("train")
+
+
 def train_here(options, *callbacks):
     """In this process, as one of the ranks or alone."""
-    trainer = make_trainer(command_parser("train"), words(options))
+    trainer = make_trainer(_train_parser(), words(options))
     trainer._user_callbacks += callbacks
     return trainer.fit()
 
@@ -99,6 +107,7 @@ def _for_this_rank(options):
 
 
 def main(plan):
+    preload()
     outcomes = []
     for options in json.loads(plan.read_text()):
         print("case:", options, flush=True)

@@ -7,32 +7,29 @@ import runpy
 import signal
 import sys
 import time
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from unittest import mock
 
 from launching import TIMEOUT, environment, rank_variables
 
-SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(
-    [
-        "deepspeed",
-        "bitsandbytes.optim",
-        "torch.utils.tensorboard",
-        "transformers.models.llama.modeling_llama",
-        "transformers.models.auto.tokenization_auto",
-        "peft",
-        "pytest",
-        "dstrainer.export.to_safetensors",
-        "dstrainer.checkpoint.locate",
-        "diffusers.pipelines.wan.pipeline_wan",
-    ]
-)
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["fork_server_imports"])
+
+
+def forked_process(target, *arguments, daemon=False):
+    """A process that has yet to be started."""
+    # Python 3.11's server does not get this process's sys.path, and passes over a module that it cannot find.
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        forkserver.ensure_running()
+    return _CONTEXT.Process(target=target, args=arguments, daemon=daemon)
 
 
 def run_forked_ranks(world_size, arguments, logs, *, timeout=TIMEOUT, **env):
     """As `python ARGUMENTS` on each rank. Fails with the output, which stays in `logs`, unless all succeed."""
     files = [logs / f"rank-{rank}.log" for rank in range(world_size)]
     ranks = [
-        SERVER.Process(target=_become_rank, args=(list(map(str, arguments)), environment(**variables, **env), file))
+        forked_process(_become_rank, list(map(str, arguments)), environment(**variables, **env), file)
         for variables, file in zip(rank_variables(world_size), files, strict=True)
     ]
     deadline = time.monotonic() + timeout

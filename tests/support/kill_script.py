@@ -8,14 +8,12 @@ import sys
 import time
 from pathlib import Path
 
-import torch._dynamo  # noqa: F401
-
-import dstrainer.trainer  # noqa: F401
 from cases import words
 from dstrainer.checkpoint import directory
 from dstrainer.checkpoint.save import writer
 from dstrainer.cli import main
 from launching import free_port
+from preloading import preload
 
 # A rank, a function that it dies in, at which call, and whether before or after the call.
 STAGES = {
@@ -98,5 +96,6 @@ def run_all(folder, options):
 
 
 if __name__ == "__main__":
+    preload()
     scratch = Path(sys.argv[1])
     (scratch / "results.json").write_text(json.dumps(run_all(scratch, json.loads(sys.argv[2]))))
