@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +43,8 @@ class Chat:
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None
     trained_turns: list[int]
+    # Further variables for the template, such as `enable_thinking`.
+    template_options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Record(NamedTuple):
     content: Content
     # About its length in characters, which bounds the memory of a batch.
     size: int
+    # The row's keys that nothing reads.
+    ignored_keys: tuple[str, ...] = ()
 
 
 def split_document(path: Path, parts: Iterable[tuple[int, str]]) -> Iterator[Record]:

@@ -12,6 +12,7 @@ import xxhash
 
 from dstrainer.data.lines import line_error
 from dstrainer.data.text.chat_template import ChatRenderer, RenderedChat
+from dstrainer.data.text.plain_encoder import PlainEncoder
 from dstrainer.data.text.records import Chat, Completion, Passage, Record, RowError, Tokens
 
 if TYPE_CHECKING:
@@ -99,6 +100,7 @@ class _Encoder:
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
+        self._plain = PlainEncoder(tokenizer)
 
     def for_kind(self, kind: type) -> Callable[[list[Any]], list[Tokens]]:
         encoders: dict[type, Callable[[list[Any]], list[Tokens]]] = {
@@ -107,24 +109,6 @@ class _Encoder:
             Chat: self._chats,
         }
         return encoders[kind]
-
-    def _call(self, texts: list[str], **options: bool) -> Any:
-        return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
-
-    def _ids(self, texts: list[str], **options: bool) -> list[list[int]]:
-        return self._call(texts, **options)["input_ids"] if texts else []
-
-    def _continuations(self, texts: list[str], **options: bool) -> list[list[int]]:
-        """Ids for texts that follow other tokens. On their own, SentencePiece would put a space before each."""
-        newline, *encoded = self._ids(["\n"] + ["\n" + text for text in texts], **options)
-        result = []
-        for text, ids in zip(texts, encoded, strict=True):
-            if ids[: len(newline)] == newline:
-                result.append(ids[len(newline) :])
-            else:
-                # The line feed merged with the text's start.
-                result.append(self._ids([text], **options)[0])
-        return result
 
     @cached_property
     def _bos_ids(self) -> list[int]:
@@ -144,8 +128,8 @@ class _Encoder:
         return ids if ids[-1:] == [eos] else [*ids, eos]
 
     def _passages(self, passages: list[Passage]) -> list[Tokens]:
-        firsts = iter(self._ids([passage.text for passage in passages if passage.first]))
-        others = iter(self._continuations([passage.text for passage in passages if not passage.first]))
+        firsts = iter(self._plain.ids([passage.text for passage in passages if passage.first]))
+        others = iter(self._plain.continuations([passage.text for passage in passages if not passage.first]))
         result = []
         for passage in passages:
             ids = self._with_bos(next(firsts)) if passage.first else next(others)
@@ -159,9 +143,9 @@ class _Encoder:
 
     def _completions(self, rows: list[Completion]) -> list[Tokens]:
         # The prompt is tokenised alone, as at inference, so that no token spans the boundary.
-        prompts = self._ids([row.prompt for row in rows])
+        prompts = self._plain.ids([row.prompt for row in rows])
         prompts = [self._with_bos(ids) for ids in prompts]
-        completions = self._continuations([row.completion for row in rows])
+        completions = self._plain.continuations([row.completion for row in rows])
         return [
             _tokens(prompt + self._with_eos(completion), untrained=len(prompt))
             for prompt, completion in zip(prompts, completions, strict=True)
@@ -174,7 +158,7 @@ class _Encoder:
     def _chats(self, chats: list[Chat]) -> list[Tokens]:
         nothing = RenderedChat("", [], [])
         rendered = [self._renderer.render(chat) if chat.trained_turns else nothing for chat in chats]
-        encoded = self._call([chat.text for chat in rendered], return_offsets_mapping=True)
+        encoded = self._plain.call([chat.text for chat in rendered], return_offsets_mapping=True)
         return list(map(self._chat_tokens, rendered, encoded["input_ids"], encoded["offset_mapping"]))
 
     def _chat_tokens(self, chat: RenderedChat, ids: list[int], offsets: list[tuple[int, int]]) -> Tokens:
@@ -189,7 +173,7 @@ class _Encoder:
         pieces = [[token] for token in ids]
         places = np.searchsorted(ends, chat.quoted, side="right")
         quotes = [chat.text[starts[place] : ends[place]] for place in places]
-        for place, spelt in zip(places, self._continuations(quotes, split_special_tokens=True), strict=True):
+        for place, spelt in zip(places, self._plain.continuations(quotes, split_special_tokens=True), strict=True):
             pieces[place] = spelt
         flat = np.array(list(chain.from_iterable(pieces)), dtype=np.int64)
         return Tokens(flat, trained.repeat([len(piece) for piece in pieces]))
