@@ -23,6 +23,7 @@ class FileType:
     # Part of the token cache's key, since two readers make different samples of the same bytes. A new type takes a
     # string of its own, such as "parquet". Changing a tag orphans the entries that users have.
     cache_tag: bool | str
+    is_plain_text: bool = False
 
 
 def _read_plain_text(path: Path, *, pack: bool, encoding: str | None) -> Iterator[Record]:
@@ -41,12 +42,12 @@ def _read_json(path: Path, *, pack: bool, encoding: str | None) -> Iterator[Reco
 # These two tags are not strings because format version 1 keys its entries by "is it plain text".
 _PLAIN_TEXT_TAG = True
 _JSON_TAG = False
-_PLAIN_TEXT = FileType(_read_plain_text, _PLAIN_TEXT_TAG)
+PLAIN_TEXT = FileType(_read_plain_text, _PLAIN_TEXT_TAG, is_plain_text=True)
 _JSON = FileType(_read_json, _JSON_TAG)
 
 # By lower-case suffix. The search of folders and its messages follow this table.
 FILE_TYPES: dict[str, FileType] = {
-    ".txt": _PLAIN_TEXT,
+    ".txt": PLAIN_TEXT,
     ".jsonl": _JSON,
     ".ndjson": _JSON,
     ".json": _JSON,

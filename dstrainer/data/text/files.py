@@ -9,6 +9,7 @@ import xxhash
 from dstrainer.data.folders import list_files
 from dstrainer.data.lines import unreadable_file_error
 from dstrainer.data.text.file_types import FILE_TYPES
+from dstrainer.data.text.options import TextSource
 from dstrainer.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -16,8 +17,9 @@ logger = logging.getLogger(__name__)
 _NAMES_SHOWN = 5
 
 
-def find_files(path: Path, option: str) -> list[Path]:
+def find_files(source: TextSource | Path, option: str, *, for_validation: bool = False) -> list[Path]:
     """`path` itself, or the data files under it in the order of their names."""
+    path = source if isinstance(source, Path) else Path(source.path).expanduser()
     kinds = ", ".join(FILE_TYPES)
     try:
         if not path.exists():
