@@ -29,34 +29,65 @@ LogitTransform = Callable[[torch.Tensor], torch.Tensor]
 
 def summed_loss(model: Any, targets: torch.Tensor, **inputs: Any) -> tuple[torch.Tensor, Any]:
     """Return the loss against one target for each position, and the model's output, which has no logits."""
+    total, _, output = summed_loss_and_correct(model, targets, **inputs)
+    return total, output
+
+
+def summed_loss_and_correct(model: Any, targets: torch.Tensor, **inputs: Any) -> tuple[torch.Tensor, torch.Tensor, Any]:
+    """Like `summed_loss`, and between its results the number of targets whose logit is the largest, on the device."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    owner = _head_owner(base)
+    scorer = _Scorer(targets.flatten())
     # Within the model's own forward, so that ZeRO-3 sees the gradient pass through each module that encloses the head.
-    with _forward_replaced(base, partial(_forward_to_loss, base, base.forward, targets.flatten())):
+    with _forward_replaced(owner, partial(_forward_to_loss, owner, owner.forward, scorer)):
         output = model(**inputs)
-    return output.logits, output
+    return output.logits, scorer.correct, output
 
 
-def _forward_to_loss(model: Any, forward: Any, targets: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def _head_owner(model: Any) -> Any:
+    """The model, or the whole language model within it. Llama 4 has one, and hands on its logits as they are."""
+    if getattr(model.config, "model_type", None) == "llama4":
+        return model.language_model
+    return model
+
+
+class _Scorer:
+    """Computes the summed loss, and keeps the number of right predictions: a model's output has no place for that."""
+
+    correct: torch.Tensor
+
+    def __init__(self, targets: torch.Tensor) -> None:
+        self._targets = targets
+
+    def loss_of_logits(self, logits: torch.Tensor) -> torch.Tensor:
+        logits = logits.flatten(0, -2).float()
+        self.correct = (logits.argmax(1) == self._targets).sum()
+        return cross_entropy(logits, self._targets, ignore_index=IGNORE_INDEX, reduction="sum")
+
+    def loss_of_hidden(self, head: nn.Linear, transform: LogitTransform, hidden: torch.Tensor) -> torch.Tensor:
+        if len(self._targets) * head.out_features <= LOGITS_AT_ONCE:
+            return self.loss_of_logits(transform(nn.Linear.forward(head, hidden)))
+        total, self.correct = _SlicedLoss.apply(hidden.flatten(0, -2), head.weight, head.bias, self._targets, transform)
+        return total
+
+
+def _forward_to_loss(model: Any, forward: Any, scorer: _Scorer, /, *args: Any, **kwargs: Any) -> Any:
     """Run the model's forward, and put the summed loss in the place of the output's logits."""
     with _head_deferred(model):
         output = forward(*args, **kwargs)
     logits = output.logits
     if isinstance(logits, _DeferredLogits) and _is_deferred(logits):
-        with _forward_replaced(logits.head, partial(_head_loss, logits.head, logits.transform, targets)):
+        with _forward_replaced(logits.head, partial(scorer.loss_of_hidden, logits.head, logits.transform)):
             output.logits = logits.head(logits.hidden)
     else:
         _warn_of_full_logits(type(model).__name__)
-        output.logits = _plain_loss(logits, targets)
+        output.logits = scorer.loss_of_logits(logits)
     return output
 
 
 @cache
 def _warn_of_full_logits(model: str) -> None:
     logger.warning("The loss cannot be computed in chunks with this head of %s, so its full logits are held.", model)
-
-
-def _plain_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return cross_entropy(logits.flatten(0, -2).float(), targets, ignore_index=IGNORE_INDEX, reduction="sum")
 
 
 @contextmanager
@@ -147,32 +178,35 @@ def _is_deferred(logits: _DeferredLogits) -> bool:
     return "materialized" not in vars(logits)
 
 
-def _head_loss(head: nn.Linear, transform: LogitTransform, targets: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-    if len(targets) * head.out_features <= LOGITS_AT_ONCE:
-        return _plain_loss(transform(nn.Linear.forward(head, hidden)), targets)
-    return _SlicedLoss.apply(hidden.flatten(0, -2), head.weight, head.bias, targets, transform)
-
-
 class _SlicedLoss(torch.autograd.Function):
-    """The head and the summed cross-entropy in one. The backward pass computes each slice's logits again.
+    """The head, the summed cross-entropy and the count of right predictions in one.
 
-    Slicing the vocabulary, and not the tokens, writes each row of the weight's gradient once, with one rounding.
+    The backward pass computes each slice's logits again. Slicing the vocabulary, and not the tokens, writes each row of
+    the weight's gradient once, with one rounding.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, targets: Any, transform: LogitTransform) -> torch.Tensor:
+    def forward(
+        ctx: Any, hidden: Any, weight: Any, bias: Any, targets: Any, transform: LogitTransform
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         logsumexp = hidden.new_full(targets.shape, -torch.inf, dtype=torch.float32)
         target_logits = torch.zeros_like(logsumexp)
-        for _, raw, target_columns, has_target in _vocabulary_slices(hidden, weight, bias, targets):
+        largest = torch.full_like(logsumexp, -torch.inf)
+        predictions = torch.zeros_like(targets)
+        for rows, raw, target_columns, has_target in _vocabulary_slices(hidden, weight, bias, targets):
             logits = transform(raw).float()
             logsumexp = torch.logaddexp(logsumexp, logits.logsumexp(1))
             target_logits += torch.where(has_target, logits.gather(1, target_columns), 0.0).squeeze(1)
+            largest_here, columns = logits.max(1)
+            predictions = torch.where(largest_here > largest, rows.start + columns, predictions)
+            largest = torch.maximum(largest, largest_here)
         ctx.save_for_backward(hidden, weight, bias, targets, logsumexp)
         ctx.transform = transform
-        return torch.where(targets != IGNORE_INDEX, logsumexp - target_logits, 0.0).sum()
+        total = torch.where(targets != IGNORE_INDEX, logsumexp - target_logits, 0.0).sum()
+        return total, (predictions == targets).sum()
 
     @staticmethod
-    def backward(ctx: Any, grad_loss: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_loss: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden, weight, bias, targets, logsumexp = ctx.saved_tensors
         grad_tokens = torch.where(targets != IGNORE_INDEX, grad_loss, 0.0)[:, None]
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)

@@ -1,11 +1,14 @@
 """Give a model a LoRA adapter, through peft."""
 
+import re
 from typing import Any
 
 from torch import nn
 
 from dstrainer.errors import UserError
+from dstrainer.models.fused_experts import fused_experts
 from dstrainer.models.lora_options import Lora
+from dstrainer.models.multimodal import is_in_tower, tower_names
 from dstrainer.utils.seeding import seed_host_and_device
 
 
@@ -29,29 +32,70 @@ def with_lora(
         import peft
     except ImportError:
         raise UserError("--task.lora.rank needs the `lora` extra: pip install peft") from None
-    _check_module_names(model, options)
+    _check_names(model, options)
+    modules, parameters = _split_targets(model, options.target_modules)
     config = peft.LoraConfig(
         task_type=task_type,
         r=options.rank,
         lora_alpha=2 * options.rank if options.alpha is None else options.alpha,
         lora_dropout=options.dropout,
-        target_modules=options.target_modules or default_targets,
+        target_modules=modules if options.target_modules else default_targets,
+        target_parameters=parameters or None,
+        exclude_modules=_tower_pattern(model),
         modules_to_save=options.modules_to_save or None,
     )
     # Loading draws other random numbers under ZeRO-3 than under the other stages.
     seed_host_and_device(seed, "lora")
     try:
-        return peft.get_peft_model(model, config)
+        adapted = peft.get_peft_model(model, config)
     except ValueError as error:
         raise UserError(f"--task.lora: {error}") from None
+    # peft excludes the towers from its targets only, and not from the modules that it trains in full.
+    for name, parameter in model.named_parameters():
+        if is_in_tower(model, name):
+            parameter.requires_grad_(False)
+    return adapted
 
 
-def _check_module_names(model: nn.Module, options: Lora) -> None:
-    """Refuse a name that matches no module. peft passes over it, as long as another one matches."""
-    names = [name for name, _ in model.named_modules()]
-    for wanted in (*options.target_modules, *options.modules_to_save):
-        if any(f".{name}".endswith(f".{wanted}") for name in names):
-            continue
+def _tower_pattern(model: nn.Module) -> str | None:
+    """A regular expression for the names of the modules that text never reaches."""
+    towers = "|".join(map(re.escape, tower_names(model)))
+    return rf"({towers})(\..*)?" if towers else None
+
+
+def _split_targets(model: nn.Module, targets: list[str]) -> tuple[list[str], list[str]]:
+    """The targets that name modules, and those that name fused experts, which peft takes as parameters.
+
+    peft itself adds the experts of the models that it knows to a name that both have, such as `down_proj`.
+    """
+    names = _module_names(model)
+    modules = [target for target in targets if _ends_any(target, names)]
+    return modules, [target for target in targets if target not in modules]
+
+
+def _check_names(model: nn.Module, options: Lora) -> None:
+    """Refuse a name that matches nothing. peft passes over it, as long as another one matches."""
+    modules = _module_names(model)
+    for wanted in options.target_modules:
+        _check_name(wanted, modules + _fused_expert_names(model))
+    for wanted in options.modules_to_save:
+        _check_name(wanted, modules)
+
+
+def _check_name(wanted: str, names: list[str]) -> None:
+    if not _ends_any(wanted, names):
         endings = {name.rpartition(".")[2] for name in names}
         listed = ", ".join(sorted(ending for ending in endings if ending and not ending[-1].isdigit()))
-        raise UserError(f"--task.lora: the model has no module named {wanted!r}. Its names end in {listed}.")
+        raise UserError(f"--task.lora: the model has no module named {wanted!r} to train. Its names end in {listed}.")
+
+
+def _ends_any(ending: str, names: list[str]) -> bool:
+    return any(f".{name}".endswith(f".{ending}") for name in names)
+
+
+def _module_names(model: nn.Module) -> list[str]:
+    return [name for name, _ in model.named_modules() if not is_in_tower(model, name)]
+
+
+def _fused_expert_names(model: nn.Module) -> list[str]:
+    return [name for name in fused_experts(model) if not is_in_tower(model, name)]

@@ -79,25 +79,23 @@ def load_transformers(model_class: Any, component: Component, dtype: torch.dtype
     folder = component.weight_files()[0].parent
     component.config  # noqa: B018 (fetches the file)
     variant = component.variant if component.has_variant() else None
-    model, unloaded = from_pretrained(model_class, component, folder, variant=variant, dtype=dtype)
+    with component.loading("weights"):
+        model, unloaded = from_pretrained(model_class, folder, variant=variant, dtype=dtype)
     lacking = sorted(set(unloaded) - set(may_lack))
     if lacking:
         raise UserError(f"{component} has no weights of the right shape for {abridged(lacking)}. Give a whole model.")
     return model
 
 
-def from_pretrained(
-    model_class: Any, component: Component, location: Path | str, **options: Any
-) -> tuple[Any, list[str]]:
+def from_pretrained(model_class: Any, location: Path | str, **options: Any) -> tuple[Any, list[str]]:
     """Call transformers' `from_pretrained`. Return the model, and the names of its missing or misshapen tensors.
 
     While a task builds its networks under ZeRO-3, transformers loads straight into shards by itself.
     """
-    with component.loading("weights"):
-        # transformers is asked only to report a misshapen tensor, since its own error does not name it.
-        model, report = model_class.from_pretrained(
-            location, output_loading_info=True, ignore_mismatched_sizes=True, **options
-        )
+    # transformers is asked only to report a misshapen tensor, since its own error does not name it.
+    model, report = model_class.from_pretrained(
+        location, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    )
     misshapen = [name for name, *_ in report["mismatched_keys"]]
     return model, sorted([*report["missing_keys"], *misshapen])
 
