@@ -1,3 +1,7 @@
 """The release's number."""
 
 __version__ = "0.1.0"
+
+# Raised whenever the same options would train on other samples or networks. A run keeps the one that it began with.
+# 2: rows are packed whole, chats may be split, splits are recognised, multimodal models are loaded whole.
+RUN_VERSION = 2

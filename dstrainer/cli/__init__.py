@@ -23,7 +23,7 @@ from dstrainer.version import __version__
 # them itself. Its docstring is its help. It imports torch only when it runs, so that --help is quick.
 _COMMANDS = {
     name: importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
-    for name in ("train", "plan", "export", "inspect", "doctor", "cache", "sample", "demo-data")
+    for name in ("train", "plan", "preview", "export", "inspect", "doctor", "cache", "sample", "demo-data")
 }
 
 

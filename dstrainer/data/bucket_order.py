@@ -123,6 +123,13 @@ class BucketedOrder:
         return counts
 
 
+def mixture_of(lengths: Sequence[int], weights: Sequence[float | None]) -> list[tuple[int, float]]:
+    """Each data set's length and weight, as `BucketedOrder` takes them; empty if none has a weight."""
+    if all(weight is None for weight in weights):
+        return []
+    return [(length, weight or 1.0) for length, weight in zip(lengths, weights, strict=True)]
+
+
 def _steps_for(samples: int, batch_size: int) -> int:
     return _ceil_div(max(0, samples), batch_size)
 

@@ -76,6 +76,11 @@ def bind(cpus: frozenset[int]) -> None:
             os.sched_setaffinity(thread.id, cpus)
 
 
+def usable_cpus() -> int:
+    """How many CPUs this process can keep busy while the host's other ranks wait for it."""
+    return min([len(os.sched_getaffinity(0)), *map(math.ceil, cpu_quotas().values())])
+
+
 def cpu_quotas(proc: Path = Path("/proc")) -> dict[str, float]:
     """The CPUs' worth of time that each enclosing cgroup with a limit allows, by its folder."""
     quotas = {}

@@ -5,10 +5,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from dstrainer.errors import UserError
-from dstrainer.tasks.causal_lm import CausalLM, Lora
+from dstrainer.tasks.causal_lm import CausalLM, Lora, TextSource
 
 # The video names are public too, but `import *` must work without their extra.
-__all__ = ["CausalLM", "Lora"]
+__all__ = ["CausalLM", "Lora", "TextSource"]
 
 # Each name, with its module in this package.
 VIDEO_TASKS = {

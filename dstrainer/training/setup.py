@@ -39,6 +39,7 @@ from dstrainer.training.evaluation import Evaluator
 from dstrainer.training.initial_weights import InitialWeights, warn_of_modules_not_in_fp32
 from dstrainer.training.output_dir import OutputDir
 from dstrainer.training.progress import Progress
+from dstrainer.training.run_version import continue_run_version
 from dstrainer.training.starting_state import resume_from, start_afresh
 from dstrainer.training.task_data import open_data
 from dstrainer.training.validation import Validator
@@ -84,6 +85,7 @@ def open_run(
         folder, store, point = _open_folder(given, world, stack)
         settings = _resolve_settings(given, world, point.source)
         config = settings.config
+        run_version = continue_run_version(task, point.source)
         train_data, val_data = open_data(task, config, world)
         progress = Progress(config, DataPosition(train_data, config))
 
@@ -92,6 +94,7 @@ def open_run(
         offloaded = settings.offloads("optimizer")
         updater = Updater(config, engine, engine.describe_tensors(), engine.networks.groups, world, offloaded=offloaded)
         identity, assets = _describe_task(task, engine, progress, world)
+        identity |= run_version
         saver = stack.enter_context(closing(AsyncSaver(store, config.checkpoint, world, assets)))
         if point.source:
             resume_from(point, Restorer(config, identity, engine, updater, weights, progress, world))

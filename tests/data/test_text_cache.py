@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from dstrainer.data.text import dataset, token_cache
+from dstrainer.data.text import loading, token_cache
 from dstrainer.errors import UserError
 from text_loading import column, load, spacing_tokenizer, write_jsonl
 
@@ -23,8 +23,8 @@ def path(tmp_path):
 @pytest.fixture
 def before_tokenising(monkeypatch):
     def install(action):
-        tokenize = dataset.tokenize
-        monkeypatch.setattr(dataset, "tokenize", lambda *arguments: (action(), tokenize(*arguments))[1])
+        tokenize = loading.tokenize
+        monkeypatch.setattr(loading, "tokenize", lambda *arguments: (action(), tokenize(*arguments))[1])
 
     return install
 

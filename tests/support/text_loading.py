@@ -8,7 +8,8 @@ import string
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from dstrainer.data.text.dataset import load_text
+from dstrainer.data.text.loading import TextLoader
+from dstrainer.data.text.options import TextSource
 
 VOCAB_SIZE = 49152
 
@@ -18,9 +19,14 @@ def smollm_tokenizer():
     return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
+def loader(folder, tokenizer=None, *, pack=False, **overrides):
+    settings = {"seq_len": 256, "packing": "cut" if pack else "none", "vocab_size": VOCAB_SIZE}
+    settings |= {"cache_dir": folder / ".cache", "why_not_isolated": lambda: None}
+    return TextLoader(tokenizer=tokenizer, **settings | overrides)
+
+
 def load(path, tokenizer=None, **overrides):
-    settings = {"seq_len": 256, "pack": False, "vocab_size": VOCAB_SIZE, "cache_dir": path.parent / ".cache"}
-    return load_text(path, option="--task.data", load_tokenizer=lambda: tokenizer, **settings | overrides)
+    return loader(path.parent, tokenizer, **overrides).load_training([TextSource(path=str(path))])
 
 
 def write_jsonl(folder, *rows, name="data.jsonl"):

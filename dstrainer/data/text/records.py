@@ -49,11 +49,12 @@ class Chat:
 
 @dataclass(frozen=True)
 class Tokens:
-    """Token ids, and for each whether it carries loss. `last` is false while their document goes on."""
+    """Token ids, and for each whether it carries loss."""
 
     ids: np.ndarray
     trained: np.ndarray
-    last: bool = True
+    # In a sample of several whole rows, the positions at which the second and later ones start.
+    row_starts: tuple[int, ...] = ()
 
 
 Content = Passage | Completion | Chat | Tokens
@@ -71,11 +72,23 @@ class Record(NamedTuple):
     ignored_keys: tuple[str, ...] = ()
 
 
-def split_document(path: Path, parts: Iterable[tuple[int, str]]) -> Iterator[Record]:
+class TokenizedRecord(NamedTuple):
+    """A record's tokens. A chat may have several sequences, each of which the model must see on its own."""
+
+    sequences: list[Tokens]
+    # The type of the record's content.
+    kind: type
+    # False for the later and the earlier passages of a long document.
+    first: bool = True
+    last: bool = True
+
+
+def split_document(path: Path, parts: Iterable[tuple[int, str]], max_chars: int | None = None) -> Iterator[Record]:
     """Cut one document, given as parts with their line numbers, into passages of bounded size.
 
     A tokenizer needs some 100 bytes for each character, so a large document cannot go to it whole.
     """
+    max_chars = max_chars or PASSAGE_CHARS
     text = ""
     first = True
     # The line on which the next passage starts, or 0 before the first part.
@@ -84,9 +97,9 @@ def split_document(path: Path, parts: Iterable[tuple[int, str]]) -> Iterator[Rec
         line = line or number
         text += part
         start = 0
-        while len(text) - start > PASSAGE_CHARS:
-            boundary = _LAST_WORD_BOUNDARY.match(text, start, start + PASSAGE_CHARS)
-            end = boundary.end() if boundary else start + PASSAGE_CHARS
+        while len(text) - start > max_chars:
+            boundary = _LAST_WORD_BOUNDARY.match(text, start, start + max_chars)
+            end = boundary.end() if boundary else start + max_chars
             yield Record(path, line, Passage(text[start:end], first, last=False), end - start)
             start = end
             line = number

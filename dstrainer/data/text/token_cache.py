@@ -2,7 +2,8 @@
 
 An entry is one file of four parts:
 
-    tokens   an int32 for each token: its id, or the id's complement (below zero) if it carries no loss
+    tokens   an int32 for each token: its id, or the id's complement (below zero) if it carries no loss.
+             Bit 30 is set in the id that starts each later row of a sample of whole rows
     index    for each sample, where its tokens end and their checksum, as two uint64
     summary  JSON
     footer   the summary's length and checksum, as two uint64
@@ -16,7 +17,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -39,6 +40,7 @@ VERIFY_WHOLE_BYTES = 64 << 20
 # A longer wait for another process is logged.
 _QUIET_WAIT_SECONDS = 5
 _TOKEN = np.dtype("<i4")
+_ROW_START = 1 << 30
 _PAIR = struct.Struct("<QQ")
 
 # Yields the samples, and counts what became of the rows.
@@ -53,8 +55,8 @@ class _Summary:
     tokens: int
     # Of the tokens and the index.
     digest: str
-    # The fields of `RowStats`.
-    tally: dict[str, int]
+    # The fields of `RowStats` that are not zero or empty.
+    tally: dict[str, Any]
 
 
 class CacheEntry:
@@ -94,6 +96,16 @@ class CacheEntry:
         ends = self._index[:, 0].astype(np.int64)
         return int(np.diff(ends, prepend=0).max())
 
+    def count_trained(self) -> int:
+        """The tokens that carry loss. This reads the whole entry."""
+        step = 1 << 22
+        trained = sum(
+            int((self._tokens[start : start + step] >= 0).sum()) for start in range(0, self.token_count, step)
+        )
+        # Nothing predicts a sample's first token.
+        firsts = np.concatenate([[0], self._index[:-1, 0].astype(np.int64)])
+        return trained - int((self._tokens[firsts] >= 0).sum())
+
     def sample(self, position: int) -> Tokens:
         # Resolves a negative position, and raises IndexError as a list does.
         position = range(len(self))[position]
@@ -106,7 +118,8 @@ class CacheEntry:
             raise UserError(f"The token cache {self.path} is damaged. Run again to rebuild it.")
         trained = stored >= 0
         ids = np.where(trained, stored, ~stored)
-        return Tokens(ids.astype(np.int64), trained)
+        row_starts = np.flatnonzero(ids & _ROW_START).tolist()
+        return Tokens((ids & ~_ROW_START).astype(np.int64), trained, tuple(row_starts))
 
 
 def _reopen(path: Path, digest: str) -> CacheEntry:
@@ -165,7 +178,9 @@ def _write_entry(file: BinaryIO, index: BinaryIO, source: SampleSource) -> None:
     samples = 0
     tokens = 0
     for sample in source(stats):
-        stored = np.where(sample.trained, sample.ids, ~sample.ids).astype(_TOKEN).tobytes()
+        ids = sample.ids.astype(_TOKEN)
+        ids[list(sample.row_starts)] |= _ROW_START
+        stored = np.where(sample.trained, ids, ~ids).tobytes()
         samples += 1
         tokens += len(sample.ids)
         file.write(stored)
@@ -175,5 +190,6 @@ def _write_entry(file: BinaryIO, index: BinaryIO, source: SampleSource) -> None:
     while block := index.read(1 << 20):
         file.write(block)
         digest.update(block)
-    summary = json.dumps(asdict(_Summary(samples, tokens, digest.hexdigest(), asdict(stats)))).encode()
+    tally = {name: value for name, value in asdict(stats).items() if value}
+    summary = json.dumps(asdict(_Summary(samples, tokens, digest.hexdigest(), tally))).encode()
     file.write(summary + _PAIR.pack(len(summary), xxhash.xxh3_64_intdigest(summary)))

@@ -1,25 +1,31 @@
 """Turn records into token ids and a loss mask, a batch at a time."""
 
 import json
+import multiprocessing
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
-from itertools import chain
-from typing import TYPE_CHECKING, Any
+from concurrent.futures.process import BrokenProcessPool
+from functools import cache, cached_property, partial
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import xxhash
 
 from dstrainer.data.lines import line_error
-from dstrainer.data.text.chat_template import ChatRenderer, RenderedChat
 from dstrainer.data.text.plain_encoder import PlainEncoder
-from dstrainer.data.text.records import Chat, Completion, Passage, Record, RowError, Tokens
+from dstrainer.data.text.records import Chat, Completion, Passage, Record, RowError, TokenizedRecord, Tokens
+from dstrainer.distributed.cpu_affinity import usable_cpus
+from dstrainer.errors import TrainingError
+from dstrainer.utils.process_map import process_map
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _BATCH_CHARS = 262_144
 _BATCH_ROWS = 512
+_BATCHES_WITHOUT_WORKERS = 2
 
 
 def tokenizer_digest(tokenizer: "PreTrainedTokenizerBase | None") -> str | None:
@@ -38,18 +44,28 @@ def tokenizer_digest(tokenizer: "PreTrainedTokenizerBase | None") -> str | None:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
 
-def tokenize(
-    records: Iterable[Record], tokenizer: "PreTrainedTokenizerBase | None", vocab_size: int
-) -> Iterator[Tokens]:
-    """Yield the tokens of each record in order. Without a tokenizer, only records of ids can be read."""
-    encoder = None if tokenizer is None else _Encoder(tokenizer)
-    for batch in _batches(records):
-        for record, tokens in zip(batch, _encode_batch(batch, encoder), strict=True):
-            outside = tokens.ids[(tokens.ids < 0) | (tokens.ids >= vocab_size)]
-            if outside.size:
-                problem = f"token id {outside[0]} is outside the model's vocabulary (0 to {vocab_size - 1})."
-                raise line_error(record.path, record.line, f"{problem} Use the tokenizer that belongs to the model.")
-            yield tokens
+def tokenize(records: Iterable[Record], encoder: "Encoder | None", vocab_size: int) -> Iterator[TokenizedRecord]:
+    """Yield the tokens of each record in order. Without an encoder, only records of ids can be read."""
+    encode = partial(_encode_batch, encoder=encoder, vocab_size=vocab_size)
+    batches = _batches(records)
+    # Little data is done before workers would have started.
+    for batch in islice(batches, _BATCHES_WITHOUT_WORKERS):
+        yield from encode(batch)
+    workers = usable_cpus()
+    if encoder is None or workers == 1 or multiprocessing.current_process().daemon:
+        yield from chain.from_iterable(map(encode, batches))
+        return
+    try:
+        for encoded in process_map(partial(_on_one_thread, encode), batches, workers):
+            yield from encoded
+    except BrokenProcessPool:
+        raise TrainingError("A process that tokenised the data was killed, perhaps for lack of memory.") from None
+
+
+def _on_one_thread(encode: Callable[[list[Record]], Any], batch: list[Record]) -> Any:
+    """For a worker. The tokenizer's own threads do not survive a fork, and every core has a worker anyway."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    return encode(batch)
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -66,23 +82,40 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield batch
 
 
-def _encode_batch(batch: list[Record], encoder: "_Encoder | None") -> list[Tokens]:
+def _encode_batch(batch: list[Record], encoder: "Encoder | None", vocab_size: int) -> list[TokenizedRecord]:
     """Encode the records with one call for each kind of content, and keep their order."""
     by_kind = defaultdict(list)
     for record in batch:
         by_kind[type(record.content)].append(record)
     encoded = {kind: iter(_encode_one_kind(records, encoder)) for kind, records in by_kind.items()}
-    return [next(encoded[type(record.content)]) for record in batch]
+    results = []
+    for record in batch:
+        content = record.content
+        sequences = next(encoded[type(content)])
+        for sequence in sequences:
+            _check_ids(sequence.ids, vocab_size, record)
+        if isinstance(content, Passage):
+            results.append(TokenizedRecord(sequences, Passage, content.first, content.last))
+        else:
+            results.append(TokenizedRecord(sequences, type(content)))
+    return results
 
 
-def _encode_one_kind(records: list[Record], encoder: "_Encoder | None") -> list[Tokens]:
+def _check_ids(ids: np.ndarray, vocab_size: int, record: Record) -> None:
+    outside = ids[(ids < 0) | (ids >= vocab_size)]
+    if outside.size:
+        problem = f"token id {outside[0]} is outside the model's vocabulary (0 to {vocab_size - 1})."
+        raise line_error(record.path, record.line, f"{problem} Use the tokenizer that belongs to the model.")
+
+
+def _encode_one_kind(records: list[Record], encoder: "Encoder | None") -> list[list[Tokens]]:
     contents: list[Any] = [record.content for record in records]
     if isinstance(contents[0], Tokens):
-        return contents
+        return [[tokens] for tokens in contents]
     try:
         if encoder is None:
             raise RowError('this needs a tokenizer, and the model has none. Save one with it, or give "input_ids".')
-        return encoder.for_kind(type(contents[0]))(contents)
+        return encoder.encode(contents)
     except RowError as error:
         if len(records) == 1:
             raise line_error(records[0].path, records[0].line, error) from None
@@ -90,25 +123,29 @@ def _encode_one_kind(records: list[Record], encoder: "_Encoder | None") -> list[
     return [_encode_one_kind([record], encoder)[0] for record in records]
 
 
-def _tokens(ids: list[int], untrained: int = 0, *, last: bool = True) -> Tokens:
+def _tokens(ids: list[int], untrained: int = 0) -> Tokens:
     """Tokens with loss on all but the first `untrained`."""
-    return Tokens(np.array(ids, dtype=np.int64), np.arange(len(ids)) >= untrained, last)
+    return Tokens(np.array(ids, dtype=np.int64), np.arange(len(ids)) >= untrained)
 
 
-class _Encoder:
-    """Encodes lists of passages, completions or chats."""
+class EncodesChats(Protocol):
+    def encode(self, chats: list[Chat]) -> list[list[Tokens]]: ...
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+
+class Encoder:
+    """Encodes passages, completions and chats. The chat encoder is made on first use: a base model has no template."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", make_chat_encoder: Callable[[], EncodesChats]) -> None:
         self._tokenizer = tokenizer
         self._plain = PlainEncoder(tokenizer)
+        self._chat_encoder = cache(make_chat_encoder)
 
-    def for_kind(self, kind: type) -> Callable[[list[Any]], list[Tokens]]:
-        encoders: dict[type, Callable[[list[Any]], list[Tokens]]] = {
-            Passage: self._passages,
-            Completion: self._completions,
-            Chat: self._chats,
-        }
-        return encoders[kind]
+    def encode(self, contents: list[Any]) -> list[list[Tokens]]:
+        """The sequences of each of the contents, which are all of one kind."""
+        if isinstance(contents[0], Chat):
+            return self._chat_encoder().encode(contents)
+        encode = self._passages if isinstance(contents[0], Passage) else self._completions
+        return [[tokens] for tokens in encode(contents)]
 
     @cached_property
     def _bos_ids(self) -> list[int]:
@@ -138,7 +175,7 @@ class _Encoder:
                 ids = []
             elif passage.last:
                 ids = self._with_eos(ids)
-            result.append(_tokens(ids, last=passage.last))
+            result.append(_tokens(ids))
         return result
 
     def _completions(self, rows: list[Completion]) -> list[Tokens]:
@@ -150,30 +187,3 @@ class _Encoder:
             _tokens(prompt + self._with_eos(completion), untrained=len(prompt))
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
-
-    @cached_property
-    def _renderer(self) -> ChatRenderer:
-        return ChatRenderer(self._tokenizer)
-
-    def _chats(self, chats: list[Chat]) -> list[Tokens]:
-        nothing = RenderedChat("", [], [])
-        rendered = [self._renderer.render(chat) if chat.trained_turns else nothing for chat in chats]
-        encoded = self._plain.call([chat.text for chat in rendered], return_offsets_mapping=True)
-        return list(map(self._chat_tokens, rendered, encoded["input_ids"], encoded["offset_mapping"]))
-
-    def _chat_tokens(self, chat: RenderedChat, ids: list[int], offsets: list[tuple[int, int]]) -> Tokens:
-        starts, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
-        trained = np.zeros(len(ids), dtype=bool)
-        for start, end in chat.turns:
-            # Some tokenizers trim spaces from offsets, so a token of spaces has an empty range at its end.
-            trained |= (ends > start) & ((starts < end) | (ends == end))
-        if not chat.quoted:
-            return Tokens(np.array(ids, dtype=np.int64), trained)
-        # A special token that a message quotes is spelt out, so that it cannot end the turn or forge another.
-        pieces = [[token] for token in ids]
-        places = np.searchsorted(ends, chat.quoted, side="right")
-        quotes = [chat.text[starts[place] : ends[place]] for place in places]
-        for place, spelt in zip(places, self._plain.continuations(quotes, split_special_tokens=True), strict=True):
-            pieces[place] = spelt
-        flat = np.array(list(chain.from_iterable(pieces)), dtype=np.int64)
-        return Tokens(flat, trained.repeat([len(piece) for piece in pieces]))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from dstrainer.data.bucket_order import mixture_of
 from dstrainer.data.video.clip_sampler import Clip, ClipSampler, Shape
 from dstrainer.data.video.decode import VideoInfo
 from dstrainer.data.video.manifest import Row
@@ -29,13 +30,6 @@ class Part:
     columns: Sequence[str] = ("video",)
     # A folder of its latents, if they were encoded elsewhere.
     latents: str | None = None
-
-
-def mixture_of(parts: Sequence[Part], lengths: Sequence[int]) -> list[tuple[int, float]]:
-    """Each data set's length and weight, as `BucketedOrder` takes them; empty if none has a weight."""
-    if all(part.weight is None for part in parts):
-        return []
-    return [(length, part.weight or 1.0) for part, length in zip(parts, lengths, strict=True)]
 
 
 def digest_of(descriptions: Iterator[object]) -> str:
@@ -78,7 +72,7 @@ class ClipSet:
         shapes = sorted({entry.shape for entry in self._entries})
         bucket_of = {shape: bucket for bucket, shape in enumerate(shapes)}
         self.buckets = [bucket_of[entry.shape] for entry in self._entries]
-        self.mixture = mixture_of(parts, [len(entries) for entries in by_part])
+        self.mixture = mixture_of([len(entries) for entries in by_part], [part.weight for part in parts])
 
     @property
     def fingerprint(self) -> str:

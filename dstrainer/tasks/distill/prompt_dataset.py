@@ -4,7 +4,8 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dstrainer.data.video.dataset import Part, digest_of, mixture_of
+from dstrainer.data.bucket_order import mixture_of
+from dstrainer.data.video.dataset import Part, digest_of
 
 
 class PromptDataset:
@@ -15,7 +16,7 @@ class PromptDataset:
         for part in parts:
             self._prompts += [row.prompt for row in part.rows]
         self._prepare = prepare
-        self.mixture = mixture_of(parts, [len(part.rows) for part in parts])
+        self.mixture = mixture_of([len(part.rows) for part in parts], [part.weight for part in parts])
         self.fingerprint = digest_of(iter(self._prompts))
 
     def __len__(self) -> int:

@@ -9,7 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from dstrainer.data.video.dataset import Part, digest_of, mixture_of
+from dstrainer.data.bucket_order import mixture_of
+from dstrainer.data.video.dataset import Part, digest_of
 from dstrainer.errors import UnreadableSample, UserError
 from dstrainer.models.wan.modalities import MODALITIES
 
@@ -27,7 +28,7 @@ class PrecomputedLatents:
         for part in parts:
             self._entries += [(part, number) for number in range(len(part.rows))]
             self._modality_prompts[part.latents] = self._read(part, _MODALITY_PROMPT_FILE, emb=self._prompt_shape)[0]
-        self.mixture = mixture_of(parts, [len(part.rows) for part in parts])
+        self.mixture = mixture_of([len(part.rows) for part in parts], [part.weight for part in parts])
         self.fingerprint = digest_of((part.columns, part.rows[number].name) for part, number in self._entries)
 
     def __len__(self) -> int:

@@ -1,1 +1,1 @@
-"""Text data as earlier releases read it, so that their runs resume as they began."""
+"""How runs of version 1 read their text, so that one under way resumes with the samples that it began with."""

@@ -8,9 +8,13 @@ import datetime
 import re
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dstrainer.data.text.records import Chat, RowError
+import numpy as np
+
+from dstrainer.data.text.plain_encoder import PlainEncoder
+from dstrainer.data.text.records import Chat, RowError, Tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -173,3 +177,38 @@ class ChatRenderer:
         if closing and answer.strip() and as_last_turn.endswith(answer.lstrip() + closing):
             return start + len(answer + closing)
         return None
+
+
+class ChatEncoderV1:
+    """Makes one sequence of each chat."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._tokenizer = tokenizer
+        self._plain = PlainEncoder(tokenizer)
+
+    @cached_property
+    def _renderer(self) -> ChatRenderer:
+        return ChatRenderer(self._tokenizer)
+
+    def encode(self, chats: list[Chat]) -> list[list[Tokens]]:
+        nothing = RenderedChat("", [], [])
+        rendered = [self._renderer.render(chat) if chat.trained_turns else nothing for chat in chats]
+        encoded = self._plain.call([chat.text for chat in rendered], return_offsets_mapping=True)
+        return [[each] for each in map(self._chat_tokens, rendered, encoded["input_ids"], encoded["offset_mapping"])]
+
+    def _chat_tokens(self, chat: RenderedChat, ids: list[int], offsets: list[tuple[int, int]]) -> Tokens:
+        starts, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
+        trained = np.zeros(len(ids), dtype=bool)
+        for start, end in chat.turns:
+            # Some tokenizers trim spaces from offsets, so a token of spaces has an empty range at its end.
+            trained |= (ends > start) & ((starts < end) | (ends == end))
+        if not chat.quoted:
+            return Tokens(np.array(ids, dtype=np.int64), trained)
+        # A special token that a message quotes is spelt out, so that it cannot end the turn or forge another.
+        pieces = [[token] for token in ids]
+        places = np.searchsorted(ends, chat.quoted, side="right")
+        quotes = [chat.text[starts[place] : ends[place]] for place in places]
+        for place, spelt in zip(places, self._plain.continuations(quotes, split_special_tokens=True), strict=True):
+            pieces[place] = spelt
+        flat = np.array(list(chain.from_iterable(pieces)), dtype=np.int64)
+        return Tokens(flat, trained.repeat([len(piece) for piece in pieces]))
