@@ -1,0 +1,1 @@
+"""Turn chats into samples with the model's chat template. Start at `encoder.py`."""
