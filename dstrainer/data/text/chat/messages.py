@@ -5,7 +5,7 @@ from typing import NamedTuple
 from dstrainer.data.text.chat.control_tokens import ControlTokens
 from dstrainer.data.text.chat.probe import REASONING_KEYS, with_reasoning
 from dstrainer.data.text.chat.quoting import mark_quotes
-from dstrainer.data.text.chat.reasoning import USUAL_BLOCK, ReasoningFormat
+from dstrainer.data.text.chat.reasoning import ReasoningFormat
 from dstrainer.data.text.chat.template import Message
 from dstrainer.data.text.records import RowError
 
@@ -31,7 +31,7 @@ def prepare_turn(message: Message, reasoning_format: ReasoningFormat, control: C
 
     block = reasoning_format.block
     reasoning = _reasoning_field(message)
-    inline = USUAL_BLOCK.split(message["content"]) or block.split(message["content"])
+    inline = reasoning_format.split(message["content"])
     if inline and inline.reasoning and reasoning and inline.reasoning != reasoning.strip():
         raise RowError('a message has reasoning in a field, and other reasoning in its "content". Keep one of them.')
     if inline:
@@ -42,11 +42,12 @@ def prepare_turn(message: Message, reasoning_format: ReasoningFormat, control: C
     if reasoning:
         answer = with_reasoning(answer, reasoning)
     if inline and not reasoning_format.is_native:
-        think_block = inline.opener + reasoning.strip() + inline.closer
-        return Turn(answer | {"content": think_block + answer["content"]}, answer, reasoning, think_block)
-    if reasoning:
+        closed = reasoning.strip() + inline.closer
+        as_given = answer | {"content": inline.opener + closed + answer["content"]}
+        return Turn(as_given, answer, reasoning, (inline.opener.lstrip() or block.opener) + closed)
+    if reasoning and not reasoning_format.is_unknown:
         return Turn(answer, answer, reasoning, block.opener + reasoning.strip() + block.closer)
-    return Turn(answer, answer)
+    return Turn(answer, answer, reasoning)
 
 
 def _mark(message: Message, control: ControlTokens) -> Message:

@@ -4,6 +4,7 @@ A row's own words prove nothing: they may be short, repeated or escaped. So the 
 with a word of its own in each place.
 """
 
+import re
 from functools import lru_cache
 
 from dstrainer.data.text.chat.probe import (
@@ -13,8 +14,8 @@ from dstrainer.data.text.chat.probe import (
     FUNCTION,
     QUESTION,
     REASONING,
-    RETURNS,
     Probe,
+    call_id,
     function_of,
     tool_call,
 )
@@ -36,14 +37,20 @@ class OmissionCheck:
         for index, message in enumerate(messages[: trained[-1] + 1]):
             calls = message.get("tool_calls", [])
             has_content = bool(message["content"].strip())
+            self._check_older_calls(message)
             shape.append((message["role"], has_content, len(calls)))
             if calls:
                 has_arguments = any(function_of(call).get("arguments") for call in calls)
                 self._check_calls(len(calls), has_arguments, has_content and index in trained)
         self._check_context(tuple(shape), has_tools)
 
+    def _check_older_calls(self, message: Message) -> None:
+        for key in ("function_call", "function_calls"):
+            if message.get(key) and not re.search(rf"""[.'"]{key}\b""", self._probe.template.source):
+                raise RowError(f'the chat template leaves "{key}" out. Write the calls as a list in "tool_calls".')
+
     def _check_calls_uncached(self, count: int, has_arguments: bool, has_content: bool) -> None:
-        calls = [tool_call(f"{FUNCTION}_{number}_", f"{REASONING}_{number}_") for number in range(count)]
+        calls = [tool_call(number, f"{FUNCTION}_{number}_", f"{REASONING}_{number}_") for number in range(count)]
         text = self._probe.render(ASKS, CALLS | {"tool_calls": calls, "content": ANSWER if has_content else ""})
         if not text:
             # The template will refuse the row too, and say why.
@@ -70,7 +77,7 @@ class OmissionCheck:
             )
 
     def _check_context_uncached(self, shape: _Shape, has_tools: bool) -> None:
-        messages = [_stand_in(index, *message) for index, message in enumerate(shape)]
+        messages = _stand_ins(shape)
         last_context = self._probe.render(*messages[:-1], prompt=True)
         for index, (role, has_content, _) in enumerate(shape):
             word = messages[index]["content"]
@@ -90,10 +97,19 @@ class OmissionCheck:
             )
 
 
-def _stand_in(index: int, role: str, has_content: bool, calls: int) -> Message:
-    message: Message = {"role": role, "content": f"{QUESTION}_{index}_" if has_content else ""}
-    if calls:
-        message["tool_calls"] = [tool_call("called")] * calls
-    if role == "tool":
-        return RETURNS | message | {"name": "called"}
-    return message
+def _stand_ins(shape: _Shape) -> list[Message]:
+    messages = []
+    calls_made = 0
+    # The number of the call that the next result is for.
+    awaited = 0
+    for index, (role, has_content, calls) in enumerate(shape):
+        message: Message = {"role": role, "content": f"{QUESTION}_{index}_" if has_content else ""}
+        if calls:
+            message["tool_calls"] = [tool_call(calls_made + number, "called") for number in range(calls)]
+            awaited = calls_made
+            calls_made += calls
+        if role == "tool":
+            message |= {"name": "called", "tool_call_id": call_id(awaited)}
+            awaited += 1
+        messages.append(message)
+    return messages

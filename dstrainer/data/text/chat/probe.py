@@ -21,12 +21,15 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]}
 _TOOL = {"type": "function", "function": {"name": FUNCTION, "description": "Looks up.", "parameters": _PARAMETERS}}
-# Mistral's templates want nine letters or digits.
-_CALL_ID = "call00000"
 
 
-def tool_call(name: str = FUNCTION, argument: str = ARGUMENT) -> dict[str, Any]:
-    return {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": {"x": argument}}}
+def call_id(number: int) -> str:
+    # Mistral's templates want nine letters or digits.
+    return f"call{number:05}"
+
+
+def tool_call(number: int = 0, name: str = FUNCTION, argument: str = ARGUMENT) -> dict[str, Any]:
+    return {"id": call_id(number), "type": "function", "function": {"name": name, "arguments": {"x": argument}}}
 
 
 def with_reasoning(message: Message, reasoning: str) -> Message:
@@ -45,7 +48,7 @@ ASKS = {"role": "user", "content": QUESTION}
 ANSWERS = {"role": "assistant", "content": ANSWER}
 ASKS_AGAIN = {"role": "user", "content": FOLLOW_UP}
 CALLS = {"role": "assistant", "content": "", "tool_calls": [tool_call()]}
-RETURNS = {"role": "tool", "content": RESULT, "name": FUNCTION, "tool_call_id": _CALL_ID}
+RETURNS = {"role": "tool", "content": RESULT, "name": FUNCTION, "tool_call_id": call_id(0)}
 
 
 @dataclass(frozen=True)
@@ -115,17 +118,24 @@ class Probe:
 
     def _dialect_for_calls(self, in_parts: bool) -> Dialect:
         for as_json in (False, True):
-            lengths = {}
+            chosen = None
+            best = ""
             for content in ("empty", "absent", "null"):
                 dialect = Dialect(in_parts, as_json, content)
-                try:
-                    text = self._render(dialect, (ASKS, CALLS), self.options, prompt=False)
-                except RowError:
-                    continue
-                is_python_dict = repr({"x": ARGUMENT}) in text
-                if ARGUMENT in text and not is_python_dict:
-                    lengths[dialect] = len(text)
-            if lengths:
-                # The others add an empty text block, or the word None.
-                return min(lengths, key=lengths.__getitem__)
+                text = self._written_call(dialect)
+                # Shorter is better if it ends alike: the other has an empty text block, or the word None.
+                if text and (not best or (len(text) < len(best) and best.endswith(text.partition(ARGUMENT)[2]))):
+                    chosen = dialect
+                    best = text
+            if chosen:
+                return chosen
         return Dialect(in_parts)
+
+    def _written_call(self, dialect: Dialect) -> str:
+        """A chat that ends in a tool call, or nothing if the template does not write that properly."""
+        try:
+            text = self._render(dialect, (ASKS, CALLS), self.options, prompt=False)
+        except RowError:
+            return ""
+        is_python_dict = repr({"x": ARGUMENT}) in text
+        return text if ARGUMENT in text and not is_python_dict else ""

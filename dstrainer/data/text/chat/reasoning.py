@@ -24,6 +24,8 @@ _EMPTY_BLOCK = re.compile(rf"({_TAG}[^<>\[\]]*)({_TAG}\s*)")
 _CLOSING_THINK_TAG = re.compile(r"[<\[]/[\w:]*think\w*[>\]]", re.IGNORECASE)
 # No prefill is longer, and a pattern that is tied to the end would be tried on the whole context.
 _PREFILL_CHARS = 100
+# A tag after one of these is talked about, and closes nothing.
+_BEFORE_A_MENTION = (" ", "`", "'", '"', "(")
 
 
 class InlineReasoning(NamedTuple):
@@ -51,23 +53,23 @@ class ThinkBlock:
         opening, closing = map(re.escape, self.tags)
         return rf"(?P<opens>{opening}\s*)?(?P<closes>{closing}\s*)?"
 
-    def split(self, content: str) -> InlineReasoning | None:
+    def split(self, content: str, *, may_lack_opener: bool = False) -> InlineReasoning | None:
         """Take a think block off the start of a message's content."""
         opening, closing = self.tags
         before, found, after = content.partition(closing)
         if not found:
             return None
-        before = before.lstrip()
-        # What a model wrote after a prompt that opened the block has only the closing tag, at the end of a line.
-        was_opened_by_prompt = opening not in before and after.startswith("\n")
-        if not before.startswith(opening) and not was_opened_by_prompt:
+        if before.lstrip().startswith(opening):
+            start = before.index(opening) + len(opening)
+        elif may_lack_opener and opening not in before and not before.endswith(_BEFORE_A_MENTION):
+            start = 0
+        else:
             return None
-        inside = before.removeprefix(opening)
-        reasoning = inside.strip()
-        space_before, _, space_after = inside.partition(reasoning) if reasoning else (inside, "", "")
+        reasoning = before[start:].strip()
+        start = len(before) - len(before[start:].lstrip())
         rest = after.lstrip("\n") if after.startswith("\n") else after.lstrip()
-        closer = space_after + closing + after[: len(after) - len(rest)]
-        return InlineReasoning(opening + space_before, reasoning, closer, rest)
+        closer = content[start + len(reasoning) : len(content) - len(rest)]
+        return InlineReasoning(content[:start], reasoning, closer, rest)
 
     def prefill(self, context: str) -> str:
         """The end of a context, if it opens a think block or has an empty one."""
@@ -108,24 +110,30 @@ USUAL_BLOCK = ThinkBlock("<think>\n", "\n</think>\n\n")
 class ReasoningFormat(NamedTuple):
     block: ThinkBlock
     # Whether the template has its own way to write reasoning, which a row's <think> blocks are then moved into.
-    is_native: bool = False
+    is_native: bool
     # The variable that turns thinking on.
-    switch: str | None = None
+    switch: str | None
     # The model thinks, but its template does not tell in which tags.
-    is_unknown: bool = False
+    is_unknown: bool
+    # Whether the template has <think> tags. What a model wrote after such a prompt has only the closing one.
+    has_usual_tags: bool
+
+    def split(self, content: str) -> InlineReasoning | None:
+        return USUAL_BLOCK.split(content, may_lack_opener=self.has_usual_tags) or self.block.split(content)
 
 
 def learn_reasoning_format(probe: Probe) -> ReasoningFormat:
     switch = _find_switch(probe)
-    block = _written_block(probe, switch) or _prefilled_block(probe, switch)
-    if block:
-        return ReasoningFormat(block, is_native=True, switch=switch)
-    closing = _CLOSING_THINK_TAG.search(probe.template.source)
-    if not closing:
-        return ReasoningFormat(USUAL_BLOCK, switch=switch, is_unknown=switch is not None)
-    if closing[0] == USUAL_BLOCK.tags[1]:
-        return ReasoningFormat(USUAL_BLOCK, switch=switch)
-    return ReasoningFormat(ThinkBlock(closing[0].replace("/", ""), closing[0]), is_native=True, switch=switch)
+    source = probe.template.source
+    block = _written_block(probe, switch) or _prefilled_block(probe, switch) or _mentioned_block(source)
+    has_usual_tags = any(tag in source for tag in USUAL_BLOCK.tags)
+    return ReasoningFormat(
+        block or USUAL_BLOCK,
+        is_native=block is not None,
+        switch=switch,
+        is_unknown=bool(switch and not block and not has_usual_tags),
+        has_usual_tags=has_usual_tags,
+    )
 
 
 def _find_switch(probe: Probe) -> str | None:
@@ -143,6 +151,14 @@ def _written_block(probe: Probe, switch: str | None) -> ThinkBlock | None:
         if match := _AROUND_REASONING.search(text.partition(QUESTION)[2]):
             return ThinkBlock(match[1], match[2])
     return None
+
+
+def _mentioned_block(source: str) -> ThinkBlock | None:
+    """Think tags other than the usual ones in the template's source, such as [THINK] and [/THINK]."""
+    closing = _CLOSING_THINK_TAG.search(source)
+    if not closing or closing[0] in USUAL_BLOCK.tags:
+        return None
+    return ThinkBlock(closing[0].replace("/", ""), closing[0])
 
 
 def _prefilled_block(probe: Probe, switch: str | None) -> ThinkBlock | None:

@@ -12,15 +12,15 @@ from dstrainer.data.text.chat.messages import Turn, prepare_turn
 from dstrainer.data.text.chat.omissions import OmissionCheck
 from dstrainer.data.text.chat.outline import Outlines
 from dstrainer.data.text.chat.probe import ASKS, Probe, function_of, with_reasoning
-from dstrainer.data.text.chat.quoting import mark_quotes
+from dstrainer.data.text.chat.quoting import QUOTE_MARK, mark_quotes
 from dstrainer.data.text.chat.reasoning import learn_reasoning_format
 from dstrainer.data.text.chat.sample_text import SampleText, check_answer_count, check_size
 from dstrainer.data.text.chat.template import USE_OTHER_LAYOUT, USE_OTHER_TEMPLATE, Message, Options, Tools
 from dstrainer.data.text.chat.turn_format import learn_turn_format
 from dstrainer.data.text.records import Chat, RowError
 
-# A Unicode noncharacter. It is put into reasoning, to see whether the template writes that.
-_TRACER = "\ufdd1"
+# Put into reasoning, to see whether the template writes that. No marked text has two marks in a row.
+_TRACER = 2 * QUOTE_MARK
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,13 @@ class ChatRenderer:
         self._reasoning = learn_reasoning_format(probe)
         self._think = self._reasoning.block
         self._prompt_forbids_thinking = self._think.is_closed(self._think.prefill(probe.render(ASKS, prompt=True)))
-        ends = self._template.added_token.findall(self._format.answer_end + self._format.call_end)
-        self._control = ControlTokens(probe, self._think, {*stop_tokens, *ends})
+        ends = [self._format.answer_end, self._format.call_end]
+        # The tokens that end an answer and a tool call.
+        self.stop_tokens = tuple(self._template.added_token.findall(end)[-1] for end in ends)
+        self._control = ControlTokens(probe, self._think, {*stop_tokens, *self.stop_tokens})
         self._omissions = OmissionCheck(probe)
         self._outlines = Outlines(probe, self._plain_samples)
         self._probe_options = probe.options
-
-    @property
-    def stop_tokens(self) -> list[str]:
-        """The tokens that end an answer and a tool call."""
-        ends = [self._format.answer_end, self._format.call_end]
-        return [token for end in ends for token in self._template.added_token.findall(end)[-1:]]
 
     def render(self, chat: Chat) -> list[SampleText]:
         trained = sorted(set(chat.trained_turns))
@@ -77,11 +73,6 @@ class ChatRenderer:
 
     def _with_thinking(self, options: Options) -> Options:
         """The options under which inference lets the model reason, unless the row has chosen."""
-        if self._reasoning.is_unknown:
-            raise RowError(
-                "the chat template has a thinking mode, but leaves reasoning out and does not show how to write it. "
-                f"Remove the reasoning, or {USE_OTHER_TEMPLATE}."
-            )
         if self._prompt_forbids_thinking and self._reasoning.switch:
             return {self._reasoning.switch: True} | options
         return options
@@ -103,8 +94,10 @@ class ChatRenderer:
             text = context + answer
             check_size(size + len(text))
         # Where it can, the last sample goes on to the end of the chat, as `apply_chat_template` gives it.
-        is_last = index + 1 == len(row.turns) and not row.turns[index].think_block
-        whole = written if is_last else self._template.render(row.messages, row.tools, row.options)
+        if index + 1 == len(row.turns) and row.turns[index].message is row.turns[index].answer:
+            whole = written.replace(_TRACER, "")
+        else:
+            whole = self._template.render(row.messages, row.tools, row.options)
         if whole.startswith(text):
             samples[-1].append(whole[len(text) :])
         return samples
@@ -140,6 +133,11 @@ class ChatRenderer:
             text = text.replace(_TRACER, "")
         elif turn.think_block:
             text = self._think.insert(turn.think_block, text)
+        elif turn.reasoning:
+            raise RowError(
+                "the chat template has a thinking mode, but leaves reasoning out and does not show how to write it. "
+                f"Remove the reasoning, or {USE_OTHER_TEMPLATE}."
+            )
         prefill = self._think.prefill(context)
         if turn.reasoning and self._think.is_closed(prefill):
             raise RowError(
@@ -173,7 +171,7 @@ class ChatRenderer:
         awaits_result = index + 1 < len(row.turns) and row.messages[index + 1]["role"] == "tool"
         calls_tools = awaits_result or "tool_calls" in row.messages[index]
         end = turn_format.call_end if calls_tools else turn_format.answer_end
-        if turn_format.writes_end and text.rstrip().endswith(tuple(self.stop_tokens)):
+        if turn_format.writes_end and text.rstrip().endswith(self.stop_tokens):
             return text.rstrip()
         return text + end
 

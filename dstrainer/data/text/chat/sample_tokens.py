@@ -108,7 +108,8 @@ class SampleTokenizer:
             index = encoded.added[added_before - 1]
             text = encoded.text[encoded.starts[added_before - 1] : end]
             ids = self._cached_ids(text) if len(text) <= _CACHED_CHARS else self._ids(text)
-            return index + 1, ids[ids.index(encoded.ids[index]) + 1 :]
+            if ids[0] == encoded.ids[index]:
+                return index + 1, ids[1:]
         return 0, self._ids(encoded.text[:end])
 
     def _ids(self, text: str) -> list[int]:

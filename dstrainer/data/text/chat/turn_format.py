@@ -13,6 +13,7 @@ from dstrainer.data.text.chat.probe import (
     FOLLOW_UP,
     RETURNS,
     Probe,
+    tool_call,
 )
 from dstrainer.data.text.records import RowError
 
@@ -40,17 +41,17 @@ def learn_turn_format(probe: Probe, stop_tokens: Collection[str]) -> TurnFormat:
     generation_prompt = prompt[len(asked) :] if prompt.startswith(asked) else ""
     # A lone space belongs to the first word's token.
     header = head[len(prompt) :].rstrip(" ") if asked == prompt else ""
-    called = probe.render(ASKS, CALLS)
 
     if end := _end_of_stop_token(added_token, tail, between, stop_tokens):
         trailer = tail[end:]
-        call_end = _last_token(added_token, called.removesuffix(trailer)) or tail[:end]
+        call_end = _stop_token_of_calls(probe, trailer) or tail[:end]
         return TurnFormat(generation_prompt, header, trailer, tail[:end], call_end, writes_end=True)
 
     next_token = re.compile(rf"\s*(?:{added_token.pattern})")
     trailer = tail[len(tail.rstrip()) :]
     after_answer = next_token.match(between.removeprefix(tail.rstrip()))
     answer_end = after_answer[0] if after_answer else _eos_token(probe)
+    called = probe.render(ASKS, CALLS)
     after_call = next_token.match(probe.render(ASKS, CALLS, RETURNS).removeprefix(called.removesuffix(trailer)))
     call_end = after_call[0] if after_call and called else answer_end
     return TurnFormat(generation_prompt, header, trailer, answer_end, call_end, writes_end=False)
@@ -73,6 +74,14 @@ def _end_of_stop_token(added_token: re.Pattern[str], tail: str, between: str, st
         if token[0] in stop_tokens:
             break
     return end
+
+
+def _stop_token_of_calls(probe: Probe, trailer: str) -> str:
+    """The token that ends a turn with tool calls, however many they are."""
+    one = probe.render(ASKS, CALLS).removesuffix(trailer)
+    two = probe.render(ASKS, CALLS | {"tool_calls": [tool_call(0), tool_call(1)]}).removesuffix(trailer)
+    token = _last_token(probe.template.added_token, one)
+    return token if not two or _last_token(probe.template.added_token, two) == token else ""
 
 
 def _last_token(added_token: re.Pattern[str], text: str) -> str:
