@@ -11,6 +11,8 @@ from transformers import AddedToken, AutoTokenizer, GenerationConfig
 from transformers.utils import has_file
 
 from dstrainer.checkpoint.formats.hf_files import read_object
+from dstrainer.data.text.chat.encoder import ChatEncoder
+from dstrainer.data.text.records import RowError
 from dstrainer.errors import UserError
 from dstrainer.models.pretrained_files import Component
 from dstrainer.utils.text import abridged
@@ -68,15 +70,17 @@ def adopt_template(tokenizer: Any, name: str) -> Adoption:
     added = tokenizer.get_added_vocab()
     tokenizer.add_tokens([token for token in needed if token.content.strip() and token.content not in added])
 
-    stop_tokens = template.stop_tokens
-    if end_of_turn := _end_of_turn(rendered, tokenizer):
-        stop_tokens = [end_of_turn, *stop_tokens]
-        if "eos_token" not in jinja:
-            tokenizer.eos_token = end_of_turn
+    stop_ids = tokenizer.convert_tokens_to_ids(template.stop_tokens)
+    try:
+        taught = ChatEncoder(tokenizer, stop_ids).template_stop_ids()
+    except RowError as error:
+        raise UserError(f"{_OPTION} {name}: {error}") from None
+    if taught and not template.stop_tokens and "eos_token" not in jinja:
+        tokenizer.eos_token_id = taught[0]
     new_tokens = [token for token in tokenizer.get_added_vocab() if token not in known]
     if new_tokens:
         logger.info("%s adds these tokens to the vocabulary: %s.", _OPTION, abridged(new_tokens))
-    return Adoption(new_tokens, tokenizer.convert_tokens_to_ids(list(dict.fromkeys(stop_tokens))))
+    return Adoption(new_tokens, list(dict.fromkeys(taught + stop_ids)))
 
 
 def _from_file(path: Path) -> _Template:
@@ -126,10 +130,3 @@ def _tokens_by_shape(jinja: str, rendered: str) -> list[Any]:
         is_tag = text.startswith("</") or f"</{text[1:]}" in jinja
         tokens.append(AddedToken(text, special=not is_tag, normalized=False))
     return tokens
-
-
-def _end_of_turn(rendered: str, tokenizer: Any) -> str | None:
-    """The special token that follows an answer."""
-    tail = rendered.rpartition(_ANSWER)[2].lstrip()
-    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    return max(filter(tail.startswith, special), key=len, default=None)

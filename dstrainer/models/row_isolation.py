@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from transformers import masking_utils
 
 # Other kinds of layer carry a state along the sequence, or count positions from the start of the block.
@@ -21,7 +22,7 @@ class _BoundariesSought(Exception):
 
 
 def why_not_isolated(model: Any) -> str | None:
-    """The reason why rows would affect each other, or None if they would not. `model` may be on the meta device."""
+    """The reason why rows would affect each other, or None if they would not. `model` is on the meta device."""
     name = type(model).__name__
     decoder = model.get_decoder()
     config = model.config.get_text_config()
@@ -45,7 +46,8 @@ def _masks_by_positions(model: Any) -> bool:
     def stop(position_ids: torch.Tensor) -> NoReturn:
         raise _BoundariesSought
 
-    positions = torch.tensor([[0, 1, 0, 1]], device=model.device)
+    # Given fake ids, transformers skips the checks that read their values.
+    positions = FakeTensorMode(allow_non_fake_inputs=True).from_tensor(torch.tensor([[0, 1, 0, 1]], device="meta"))
     try:
         with mock.patch.object(masking_utils, "find_packed_sequence_indices", stop), torch.no_grad():
             model(input_ids=positions, position_ids=positions, use_cache=False)

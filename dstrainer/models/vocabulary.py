@@ -1,12 +1,17 @@
 """The tokens that a run trains with, and how a model follows when --task.chat_template has changed them."""
 
+import logging
 from typing import Any
 
 import torch
 
 from dstrainer.api.task import BuildContext
+from dstrainer.data.text.chat.encoder import ChatEncoder
+from dstrainer.data.text.records import RowError
 from dstrainer.models.causal_lm import PretrainedLM
 from dstrainer.models.chat_template import adopt_template
+
+logger = logging.getLogger(__name__)
 
 # Tensor cores need aligned sides.
 _ROW_MULTIPLE = 64
@@ -37,8 +42,24 @@ class Vocabulary:
             for name in ("bos_token_id", "eos_token_id"):
                 if hasattr(config, name) and getattr(self.tokenizer, name) is not None:
                     setattr(config, name, getattr(self.tokenizer, name))
-        if self.stop_ids and getattr(model, "generation_config", None) is not None:
-            model.generation_config.eos_token_id = self.stop_ids
+        _set_stop_ids(model, self.stop_ids)
+
+    def stop_at_end_of_turn(self, model: Any) -> None:
+        """For a run on chats. A base model has a template, but often does not stop at its end-of-turn token."""
+        try:
+            taught = ChatEncoder(self.tokenizer, self.stop_ids).template_stop_ids()
+        except RowError:
+            # The template takes the run's chats, but not the short one that would show its stop tokens.
+            return
+        if lacking := [each for each in taught if each not in self.stop_ids]:
+            names = ", ".join(self.tokenizer.convert_ids_to_tokens(lacking))
+            logger.info("The run teaches the model to stop at %s, which its generation config now lists.", names)
+            _set_stop_ids(model, lacking + self.stop_ids)
+
+
+def _set_stop_ids(model: Any, stop_ids: list[int]) -> None:
+    if stop_ids and getattr(model, "generation_config", None) is not None:
+        model.generation_config.eos_token_id = stop_ids
 
 
 def _grown_size(vocab_size: int, tokenizer: Any) -> int:

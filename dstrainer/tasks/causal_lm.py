@@ -97,7 +97,8 @@ class CausalLM(Task):
         self._pack = pack
         self._packing = packing
         self._run_version = RUN_VERSION
-        # Found out while the data loads. With a subclass's own samples, `position_ids` are not row boundaries.
+        # Found out while the data loads, and so false for a subclass's own samples.
+        self._has_chats = False
         self._isolates_rows = False
         self._uses_flash = False
 
@@ -189,7 +190,9 @@ class CausalLM(Task):
 
     @cached_property
     def _train_data(self) -> "TextDataset":
-        return self._loader.load_training(self._sources, self._val_fraction)
+        data = self._loader.load_training(self._sources, self._val_fraction)
+        self._has_chats = data.has_chats
+        return data
 
     def train_data(self) -> "TextDataset":
         return self._train_data
@@ -211,6 +214,8 @@ class CausalLM(Task):
 
         model = self._pretrained.load_model(context)
         self._vocabulary.fit_model(model, context)
+        if self._has_chats:
+            self._vocabulary.stop_at_end_of_turn(model)
         lora = self._lora
         if lora.rank > 0 and self._vocabulary.new_tokens:
             logger.info("The embedding and the head are trained whole beside the adapter, to learn the new tokens.")

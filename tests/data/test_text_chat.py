@@ -74,23 +74,22 @@ def test_a_template_without_headers(trained):
     ]
 
 
-def test_a_template_that_drops_earlier_thoughts(trained):
+def test_a_row_whose_earlier_thoughts_are_dropped_gives_a_sample_for_each_answer(tmp_path, monkeypatch, caplog):
+    tokenizer = smollm_tokenizer()
     template = chatml("m.content if loop.last else m.content.split('</think>')[-1]") + PROMPT
-    messages = chat("a", "<think>long</think>One", "b", "<think>more</think>Two")
-    assert trained({"messages": messages}, template) == ["One" + END, "<think>more</think>Two" + END]
+    monkeypatch.setattr(tokenizer, "chat_template", template)
+    path = write_jsonl(tmp_path, {"messages": chat("a", "<think>long</think>One", "b", "<think>more</think>Two")})
+    with caplog.at_level("INFO", "dstrainer"):
+        first, second = load(path, tokenizer)
+    assert trained_runs(first, tokenizer) == ["<think>long</think>One" + END]
+    assert trained_runs(second, tokenizer) == ["<think>more</think>Two" + END]
+    assert "long" not in tokenizer.decode(second["input_ids"])
+    assert "1 of 1 chats are learned in several parts" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "template",
-    [
-        pytest.param("{{ messages | length }}" + chatml() + PROMPT, id="rewrites the start"),
-        pytest.param(chatml("m.content if loop.last or m.role == 'user' else '(cut)'") + PROMPT, id="replaces turns"),
-        pytest.param(chatml() + PROMPT.replace("\n", "\n<think>"), id="prompts unlike it writes"),
-    ],
-)
-def test_a_template_whose_turns_cannot_be_found_is_refused(trained, template):
-    with pytest.raises(UserError, match=r"line 1: the chat template writes message 2 .*\"prompt\" and \"completion\""):
-        trained({"messages": chat("a", "One", "b", "Two")}, template)
+def test_a_template_whose_turns_cannot_be_found_is_refused(trained):
+    with pytest.raises(UserError, match=r"line 1: the chat template .*\"prompt\" and \"completion\""):
+        trained({"messages": chat("a", "One", "b", "Two")}, "{{ messages | length }}" + chatml() + PROMPT)
 
 
 def test_tools_reach_the_template_and_calls_carry_loss(trained):

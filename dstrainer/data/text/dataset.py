@@ -21,6 +21,7 @@ class TextDataset(Dataset[dict[str, torch.Tensor]]):
         self.entries = list(entries)
         self.mixture = mixture_of([len(entry) for entry in entries], weights)
         self.joins_rows = any(entry.stats.joined_samples for entry in entries)
+        self.has_chats = any(entry.stats.chats for entry in entries)
 
     @property
     def fingerprint(self) -> str:

@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from dstrainer.data.text.records import Passage, TokenizedRecord, Tokens
+from dstrainer.data.text.records import Chat, Passage, TokenizedRecord, Tokens
 
 # The values of --task.packing, and "none" for --task.pack false.
 Packing = Literal["auto", "whole", "cut", "none"]
@@ -28,7 +28,8 @@ class RowStats:
     dropped_blocks: int = 0
     # Rows that go on in another sample. Plain text under `cut` is not counted.
     cut_rows: int = 0
-    # Chats that became several sequences.
+    # The rows that are chats, and those of them that became several sequences.
+    chats: int = 0
     split_chats: int = 0
     # Rows that were packed by `whole`, and the samples that hold more than one.
     whole_rows: int = 0
@@ -53,6 +54,7 @@ def make_samples(
     }
     for record in records:
         stats.rows += record.last
+        stats.chats += record.kind is Chat
         stats.split_chats += len(record.sequences) > 1
         name = packing
         if packing == "auto":

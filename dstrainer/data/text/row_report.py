@@ -24,7 +24,7 @@ def report_rows(stats: RowStats, option: str, seq_len: int) -> None:
         logger.warning("%s: these keys of its rows are not used: %s.", option, abridged(stats.ignored_keys))
     if stats.split_chats:
         message = "%s: %d of %d chats are learned in several parts, since the template rewrites their earlier turns."
-        logger.info(message, option, stats.split_chats, stats.rows)
+        logger.info(message, option, stats.split_chats, stats.chats)
     if stats.truncated_rows:
         message = "%s: truncated %d of %d rows to %d tokens. Raise --task.seq_len to keep their ends."
         logger.warning(message, option, stats.truncated_rows, stats.rows, seq_len)

@@ -1,42 +1,23 @@
-"""Render a chat with the model's template, and find the assistant's turns in the result.
+"""Chats as version 1 encodes them: one sequence each, with loss on what the template keeps of every answer.
 
 Few templates mark those turns, and the marks do not agree on headers and end-of-turn tokens. So a turn is what the
 model would generate: it starts where the prompt for it stops, and ends with its end-of-turn token.
 """
 
-import datetime
 import re
-from collections.abc import Iterable
 from functools import cached_property
-from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from dstrainer.data.text.chat.clock import FIXED_CLOCK
+from dstrainer.data.text.chat.quoting import QUOTE_MARK, any_of, mark_quotes, quote_positions, spell_out
+from dstrainer.data.text.chat.template import USE_OTHER_LAYOUT
 from dstrainer.data.text.plain_encoder import PlainEncoder
 from dstrainer.data.text.records import Chat, RowError, Tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-# A Unicode noncharacter. It breaks up special tokens that a message only quotes, until the turns have been found.
-_QUOTE_MARK = "\ufdd0"
-_USE_OTHER_LAYOUT = 'Write the rows as "prompt" and "completion" strings, or as "input_ids" with "labels".'
-
-
-def _fixed_clock_macro() -> str:
-    """A Jinja macro that replaces `strftime_now` with a fixed date.
-
-    Some templates print today's date, but the tokens must be the same on the day that a run resumes. transformers
-    passes no functions to a template, so a macro shadows its clock.
-    """
-    date = datetime.date(2025, 1, 1)
-    codes = [*"YymdbBaAHMSIpF", "-d"]
-    filters = "".join(f" | replace('%{code}', '{date:%{code}}')" for code in codes)
-    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
-
-
-_FIXED_CLOCK = _fixed_clock_macro()
 
 
 class RenderedChat(NamedTuple):
@@ -58,28 +39,23 @@ class _TurnFormat(NamedTuple):
     trailer: str
 
 
-def _any_of(words: Iterable[str]) -> str:
-    """A pattern that matches the longest of the words, and never matches if there are none."""
-    return "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
-
-
 class ChatRenderer:
     """Renders chats with one tokenizer's template."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         if not tokenizer.chat_template:
-            raise RowError(f"the model's tokenizer has no chat template. Use a chat model. Or: {_USE_OTHER_LAYOUT}")
+            raise RowError(f"the model's tokenizer has no chat template. Use a chat model. Or: {USE_OTHER_LAYOUT}")
         if not getattr(tokenizer, "is_fast", False):
             raise RowError(
-                f"chats need a tokenizer with a tokenizer.json, which tells token offsets. {_USE_OTHER_LAYOUT}"
+                f"chats need a tokenizer with a tokenizer.json, which tells token offsets. {USE_OTHER_LAYOUT}"
             )
         self._tokenizer = tokenizer
         added = [token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
-        self._special = re.compile(_any_of(token.content for token in added if token.special))
-        self._closing = re.compile(rf"\s*({_any_of(token.content for token in added)})")
+        self._special = re.compile(any_of(token.content for token in added if token.special))
+        self._closing = re.compile(rf"\s*({any_of(token.content for token in added)})")
 
     def render(self, chat: Chat) -> RenderedChat:
-        messages, tools = self._mark_quotes([chat.messages, chat.tools])
+        messages, tools = mark_quotes([chat.messages, chat.tools], self._special)
         text = self._apply(messages, tools)
         calls_tools = any(message.get("tool_calls") for message in messages)
         if calls_tools and text == self._apply([message | {"tool_calls": None} for message in messages], tools):
@@ -87,26 +63,10 @@ class ChatRenderer:
         turns = [self._find_turn(text, messages, tools, index) for index in chat.trained_turns]
 
         def unmarked(position: int) -> int:
-            return position - text.count(_QUOTE_MARK, 0, position)
+            return position - text.count(QUOTE_MARK, 0, position)
 
-        quoted = []
-        for marks_before, mark in enumerate(re.finditer(_QUOTE_MARK, text)):
-            # A mark follows the first character of its token.
-            quoted.append(mark.start() - marks_before - 1)
         turns = [(unmarked(start), unmarked(end)) for start, end in turns]
-        return RenderedChat(text.replace(_QUOTE_MARK, ""), turns, quoted)
-
-    def _mark_quotes(self, value: Any) -> Any:
-        """Copy a JSON value, with `_QUOTE_MARK` put into each special token in its strings."""
-        if isinstance(value, list):
-            return [self._mark_quotes(item) for item in value]
-        if isinstance(value, dict):
-            return {self._mark_quotes(key): self._mark_quotes(item) for key, item in value.items()}
-        if not isinstance(value, str):
-            return value
-        if _QUOTE_MARK in value:
-            raise RowError("a message has U+FDD0, which is not a character. Remove it.")
-        return self._special.sub(lambda token: token[0][0] + _QUOTE_MARK + token[0][1:], value)
+        return RenderedChat(text.replace(QUOTE_MARK, ""), turns, quote_positions(text))
 
     def _apply(self, messages: list[dict], tools: list[dict] | None = None, *, prompt: bool = False) -> str:
         try:
@@ -115,7 +75,7 @@ class ChatRenderer:
                 tools=tools,
                 tokenize=False,
                 add_generation_prompt=prompt,
-                chat_template=_FIXED_CLOCK + self._tokenizer.get_chat_template(tools=tools),
+                chat_template=FIXED_CLOCK + self._tokenizer.get_chat_template(tools=tools),
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise RowError(f"the model's chat template refuses these messages ({error}). Change the row.") from None
@@ -129,7 +89,7 @@ class ChatRenderer:
         prompt = self._apply([question], prompt=True)
         head, found, tail = self._apply([question, answer]).partition(answer["content"])
         if not found:
-            raise RowError(f'the chat template leaves the assistant\'s "content" out. {_USE_OTHER_LAYOUT}')
+            raise RowError(f'the chat template leaves the assistant\'s "content" out. {USE_OTHER_LAYOUT}')
         header = head[len(prompt) :] if asked == prompt else ""
         closing = self._closing.match(tail)
         return _TurnFormat(
@@ -162,7 +122,7 @@ class ChatRenderer:
                 return start, end
         raise RowError(
             f"the chat template writes message {index + 1} or those before it differently once the chat goes on, "
-            f"so the assistant's tokens cannot be told from the rest. {_USE_OTHER_LAYOUT}"
+            f"so the assistant's tokens cannot be told from the rest. {USE_OTHER_LAYOUT}"
         )
 
     def _end_of_rewritten_turn(self, text: str, start: int, as_last_turn: str) -> int | None:
@@ -202,13 +162,8 @@ class ChatEncoderV1:
         for start, end in chat.turns:
             # Some tokenizers trim spaces from offsets, so a token of spaces has an empty range at its end.
             trained |= (ends > start) & ((starts < end) | (ends == end))
-        if not chat.quoted:
-            return Tokens(np.array(ids, dtype=np.int64), trained)
         # A special token that a message quotes is spelt out, so that it cannot end the turn or forge another.
-        pieces = [[token] for token in ids]
-        places = np.searchsorted(ends, chat.quoted, side="right")
+        places = np.searchsorted(ends, chat.quoted, side="right").tolist()
         quotes = [chat.text[starts[place] : ends[place]] for place in places]
-        for place, spelt in zip(places, self._plain.continuations(quotes, split_special_tokens=True), strict=True):
-            pieces[place] = spelt
-        flat = np.array(list(chain.from_iterable(pieces)), dtype=np.int64)
-        return Tokens(flat, trained.repeat([len(piece) for piece in pieces]))
+        spellings = self._plain.continuations(quotes, split_special_tokens=True) if quotes else []
+        return spell_out(Tokens(np.array(ids, dtype=np.int64), trained), dict(zip(places, spellings, strict=True)))
