@@ -10,6 +10,7 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from dstrainer import tasks
+from dstrainer.cli.repeated_data import check_repeats, collect_repeats
 from dstrainer.errors import UserError
 from dstrainer.utils.text_encoding import read_config_text
 
@@ -43,12 +44,15 @@ def parse_options(parser: ArgumentParser, words: list[str], aliases: Mapping[str
             raise UserError(f"{name} is not an option. {hint}")
         prepared.append(name + sign + value)
 
+    prepared, repeated = collect_repeats(prepared)
     _import_named_tasks(prepared)
     try:
-        return parser.parse_args(prepared)
+        options = parser.parse_args(prepared)
     except ArgumentError as error:
         where = f"in the options or in {', '.join(files)}: " if files else ""
         raise UserError(f"{where}{_condensed(str(error))}\nSee {parser.prog} --help.") from None
+    check_repeats(options, repeated)
+    return options
 
 
 def _import_named_tasks(words: list[str]) -> None:

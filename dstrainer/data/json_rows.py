@@ -1,17 +1,15 @@
 """Read the values of a JSON Lines file, or of a JSON array, each with its line number."""
 
-import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dstrainer.data.lines import MAX_LINE_CHARS, line_error, read_lines
+from dstrainer.data.lines import BLOCK_CHARS, MAX_LINE_CHARS, line_error, line_parts, read_document, read_lines
 
 MAX_DEPTH = 64
 _TOO_DEEP = f"it nests deeper than {MAX_DEPTH} levels. Flatten the row."
-_CONVERT_ARRAY = "Convert a JSON array to one row a line with: jq -c '.[]' FILE.json > FILE.jsonl"
 _ARRAY_OF_ROWS = re.compile(r"\s*\[\s*(\{|\]|$)")
 _SPACE = re.compile(r"\s*")
 
@@ -31,57 +29,110 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeated_keys, strict=Fal
 
 def read_json_values(path: Path, encoding: str | None = None) -> Iterator[tuple[int, Any]]:
     """Yield each row with its line number. The first line tells whether the file is an array or JSON Lines."""
-    lines = read_lines(path, encoding, f"Split the row. {_CONVERT_ARRAY}")
-    first = next(lines, None)
-    if first is None:
-        return
-    _, first_line = first
+    _, first_line = next(read_document(path, encoding), (0, ""))
     read = _read_array if _ARRAY_OF_ROWS.match(first_line) else _read_lines
-    yield from read(path, itertools.chain([first], lines))
+    yield from read(path, encoding)
 
 
-def _read_lines(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
-    for number, line in lines:
-        value, end = _decode(path, number, line, _skip_space(line, 0))
+def parse_json(text: str) -> Any:
+    """The value that a string holds, under the same rules as a row. Raises ValueError."""
+    value, end = _decode(text, _skip_space(text, 0))
+    if end < len(text):
+        raise json.JSONDecodeError("Extra data", text, end)
+    return value
+
+
+def _read_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    for number, line in read_lines(path, encoding, "Split the row."):
+        try:
+            value, end = _decode(line, _skip_space(line, 0))
+        except json.JSONDecodeError as error:
+            problem = f"not valid JSON ({error.msg}: column {error.colno}). Write one whole JSON object a line."
+            raise line_error(path, number, problem) from None
+        except ValueError as error:
+            raise line_error(path, number, error) from None
         if end < len(line):
             raise line_error(path, number, f"more follows the row, at column {end + 1}. Write one JSON object a line.")
         yield number, value
 
 
-def _read_array(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
-    text = _join_lines(path, lines)
-    # `number` is the line of the position `counted`.
-    number = 1
-    counted = 0
-    position = _skip_space(text, text.index("[") + 1)
-    while True:
-        number += text.count("\n", counted, position)
-        counted = position
-        if text.startswith("]", position):
-            break
-        value, position = _decode(path, number, text, position)
-        if not text.startswith((",", "]"), position):
+def _read_array(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    window = _Window(path, encoding)
+    window.take("[")
+    while not window.take("]"):
+        number = window.line
+        value = window.take_value()
+        if not window.take(",") and window.peek() != "]":
             raise line_error(path, number, "neither ',' nor ']' follows the row that starts here. Mend the array.")
         yield number, value
-        if text[position] == ",":
-            position = _skip_space(text, position + 1)
-    if position + 1 < len(text):
+    number = window.line
+    if window.peek():
         raise line_error(path, number, 'more follows the array. Write one object a line, such as {"messages": [...]}.')
 
 
-def _join_lines(path: Path, lines: Iterable[tuple[int, str]]) -> str:
-    """Join the lines into one text, in which each keeps its line number."""
-    parts = []
-    previous_number = 1
-    size = 0
-    for number, line in lines:
-        part = "\n" * (number - previous_number) + line
-        parts.append(part)
-        previous_number = number
-        size += len(part)
-        if size > MAX_LINE_CHARS:
-            raise line_error(path, number, f"the array is longer than {MAX_LINE_CHARS:,} characters. {_CONVERT_ARRAY}")
-    return "".join(parts)
+class _Window:
+    """The next part of a file's text, which grows only until it holds one whole value."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._path = path
+        self._parts = line_parts(path, encoding, BLOCK_CHARS)
+        self._text = ""
+        self._position = 0
+        # The line of `_position`.
+        self.line = 1
+
+    def peek(self) -> str:
+        """Pass over white space, and return the next character, or "" at the end of the file."""
+        while True:
+            self._move_to(_skip_space(self._text, self._position))
+            if self._position < len(self._text) or not self._extend():
+                return self._text[self._position : self._position + 1]
+
+    def take(self, character: str) -> bool:
+        """Pass over the next character if it is that one."""
+        found = self.peek() == character
+        if found:
+            self._position += 1
+        return found
+
+    def take_value(self) -> Any:
+        while True:
+            try:
+                value, end = _decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                self._extend_or_refuse(error)
+            except ValueError as error:
+                raise line_error(self._path, self.line, error) from None
+            else:
+                self._move_to(end)
+                return value
+
+    def _extend_or_refuse(self, error: json.JSONDecodeError) -> None:
+        """The window may end inside the value, so the error stands only when there is no more to read."""
+        line = self.line + self._text.count("\n", self._position, error.pos)
+        problem = f"not valid JSON ({error.msg.removesuffix(' at')})"
+        if len(self._text) - self._position > MAX_LINE_CHARS:
+            problem += f", or a row of more than {MAX_LINE_CHARS:,} characters"
+        elif self._extend():
+            return
+        raise line_error(self._path, line, f"{problem}. Mend the array.") from None
+
+    def _move_to(self, position: int) -> None:
+        self.line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _extend(self) -> bool:
+        """Drop what has been taken, and about double the rest. False at the end of the file."""
+        parts = [self._text[self._position :]]
+        wanted = max(BLOCK_CHARS, len(parts[0]))
+        for _, part in self._parts:
+            parts.append(part.rstrip() + "\n" if part.endswith("\n") else part)
+            wanted -= len(parts[-1])
+            if wanted <= 0:
+                break
+        self._text = "".join(parts)
+        self._position = 0
+        return len(parts) > 1
 
 
 def _skip_space(text: str, position: int) -> int:
@@ -90,21 +141,16 @@ def _skip_space(text: str, position: int) -> int:
     return space.end()
 
 
-def _decode(path: Path, number: int, text: str, start: int) -> tuple[Any, int]:
-    """The value at `start`, which is on line `number`, and where the text goes on after it."""
+def _decode(text: str, start: int) -> tuple[Any, int]:
+    """The value at `start`, and where the text goes on after it. Raises ValueError."""
     try:
         value, end = _DECODER.raw_decode(text, start)
-    except json.JSONDecodeError as error:
-        problem = f"not valid JSON ({error.msg}: column {error.colno}). Write one whole JSON object a line."
-        raise line_error(path, number + text.count("\n", start, error.pos), problem) from None
     except RecursionError:
-        raise line_error(path, number, _TOO_DEEP) from None
-    except ValueError as error:
-        raise line_error(path, number, error) from None
+        raise ValueError(_TOO_DEEP) from None
     # Counting brackets spares most rows the walk.
     brackets = text.count("[", start, end) + text.count("{", start, end)
     if brackets > MAX_DEPTH and _is_deeper(value, MAX_DEPTH):
-        raise line_error(path, number, _TOO_DEEP)
+        raise ValueError(_TOO_DEEP)
     return value, _skip_space(text, end)
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from dstrainer.data.folders import list_files
 from dstrainer.data.text.files import find_files
+from dstrainer.data.text.options import TextSource
 from dstrainer.data.video.manifest import read_rows
 from dstrainer.errors import UserError
 
@@ -17,7 +18,7 @@ def make_files(root, *names):
 
 
 def text_names(root):
-    return [str(file.relative_to(root)) for file in find_files(root, "--task.data")]
+    return [str(file.relative_to(root)) for file in find_files(TextSource(path=str(root)), "--task.data")]
 
 
 def clip_names(root):
@@ -30,11 +31,11 @@ def test_files_come_in_the_order_of_their_paths(tmp_path):
     assert list_files(tmp_path) == [tmp_path / name for name in names]
 
 
-def test_a_second_link_to_a_folder_repeats_text_but_not_clips(tmp_path):
+def test_a_second_link_to_a_folder_repeats_neither_text_nor_clips(tmp_path):
     make_files(tmp_path, "a/x.jsonl", "a/x.mp4")
     (tmp_path / "b").symlink_to(tmp_path / "a")
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
-    assert text_names(tmp_path) == ["a/x.jsonl", "b/x.jsonl"]
+    assert text_names(tmp_path) == ["a/x.jsonl"]
     assert clip_names(tmp_path) == ["a/x.mp4"]
 
 

@@ -66,8 +66,10 @@ def test_a_json_file_holds_lines_or_an_array(tmp_path, text):
         ('[\n{"input_ids":\n [1, oops]}]', "line 3: not valid JSON"),
         ('[\n{"input_ids": [1, 2]}', "line 2: neither ',' nor ']'"),
         ('[{"input_ids": [1, 2]}]\n[{"input_ids": [1, 2]}]', "line 1: more follows the array"),
-        ("[\n" + '{"input_ids": [1, 2]},\n' * 9, "line 6: the array is longer than 100 characters.*jq -c"),
+        ("[\n" + '{"input_ids": [1, 2]},\n' * 9, "line 11: not valid JSON"),
+        ('[\n{"text": "' + "a" * 200_000 + '"}]', "line 2: .* a row of more than 100 characters"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_a_bad_array_is_named_by_line(tmp_path, monkeypatch, text, message):
     monkeypatch.setattr(json_rows, "MAX_LINE_CHARS", 100)
@@ -93,11 +95,11 @@ BAD_LINES = [
     (rb'{"messages": [{"role": "user", "content": "\udc00"}]}', "lone surrogate"),
     (b'{"text": "a", "x": ' + b"[" * 64 + b"]" * 64 + b"}", "deeper than 64"),
     (b"[" * 100_000, "deeper than 64"),
-    (b'{"messages": [{"from": "gpt", "value": "a"}]}', '"role" null'),
+    (b'{"messages": [{"speaker": "gpt", "content": "a"}]}', '"role" null'),
     (b'{"messages": [{"role": "Assistant", "content": "a"}]}', '"role" "Assistant"'),
-    (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "list of text parts"),
+    (b'{"messages": [{"role": "user", "content": [{"type": "file"}]}]}', "list of text parts"),
     (b'{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', '"weight" 0.5'),
-    (b'{"messages": [], "tools": "[]"}', '"tools" must be a list'),
+    (b'{"messages": [], "tools": "{}"}', '"tools" must be a list'),
     (b'{"input_ids": [1, 2.5]}', "has 2.5. It must be a flat list of whole numbers"),
     (b'{"input_ids": [1, true]}', "whole numbers"),
     (b'{"input_ids": [1, 49152]}', "token id 49152 is outside"),
@@ -167,11 +169,11 @@ def test_a_folder_is_read_in_name_order_and_says_what_it_passes_over(tmp_path, c
 
 @pytest.mark.parametrize(
     ("name", "problem"),
-    [("absent.txt", "does not exist"), ("a.csv", "Convert"), ("folder", "no data file"), ("blank.txt", "no samples")],
+    [("absent.txt", "does not exist"), ("a.xlsx", "Convert"), ("folder", "no data file"), ("blank.txt", "no samples")],
 )
 def test_a_path_without_data_names_the_option(tmp_path, name, problem):
     (tmp_path / "folder").mkdir()
-    (tmp_path / "a.csv").write_text("text\nhello\n")
+    (tmp_path / "a.xlsx").write_text("text\nhello\n")
     (tmp_path / "blank.txt").write_text("\n \n")
     with pytest.raises(UserError, match=f"--task.data: .*{name}.*{problem}"):
         load(tmp_path / name, pack=True)

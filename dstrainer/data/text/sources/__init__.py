@@ -1,0 +1,1 @@
+"""Which files a folder or a data set on the hub stands for."""

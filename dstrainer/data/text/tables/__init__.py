@@ -1,0 +1,1 @@
+"""The rows of tables: Parquet, Arrow and CSV."""
