@@ -36,6 +36,8 @@ class Replacement:
     protected: list[Path]
     # The target can hold only other weights of this model, so the files beside them still fit.
     same_model: bool
+    # An export was killed while it replaced the target's model, whose weights may be gone before its other files.
+    was_interrupted: bool
 
     def plan(self, staging: Path, target: Path) -> tuple[list[Path], list[tuple[Path, Path]]]:
         """The paths to remove from the target, and the moves from staging into it."""
@@ -70,7 +72,7 @@ class Replacement:
         """The other files of the folder's model, which a loader would take for the new one's."""
         weights = [path for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name) and path.is_file()]
         # A model that is converted in its own folder is no other model.
-        if not weights or self._protected_among(set(weights)):
+        if not (weights or self.was_interrupted) or self._protected_among(set(weights)):
             return []
         # Code does nothing unless a config names it.
         assets = [path for path in asset_paths(folder) if path.name not in incoming and path.suffix != ".py"]

@@ -1,6 +1,7 @@
 """Make an export appear whole or not at all: write it into a hidden folder, then move it into place."""
 
 import contextlib
+import filecmp
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,8 @@ from dstrainer.export.replacement import ENTRY_POINT, Replacement
 from dstrainer.utils.atomic_files import flush
 
 _PARTIAL = ".export-partial"
+# It is in the target while files there are removed and moved in.
+_REPLACING = ".export-replacing"
 
 
 @contextlib.contextmanager
@@ -30,7 +33,7 @@ def staged(out: Path, *, force: bool, protected: Iterable[Path], same_model: boo
         staging = target / _PARTIAL if target.exists() else _staging_beside(target)
         with _created_parents(staging), _locked_and_empty(staging, out):
             yield staging
-            _publish(staging, target, Replacement(list(protected), same_model))
+            _publish(staging, target, Replacement(list(protected), same_model, (target / _REPLACING).exists()))
     except OSError as error:
         raise UserError(
             f"Cannot write {out}: {error.strerror or error}. Export to a place that is writable and has room."
@@ -79,7 +82,7 @@ def _staging_beside(target: Path) -> Path:
 
 def _check_target(out: Path, force: bool) -> None:
     if out.is_dir():
-        if not force and any(path.name != _PARTIAL for path in out.iterdir()):
+        if not force and any(path.name not in (_PARTIAL, _REPLACING) for path in out.iterdir()):
             raise UserError(f"{out} is not empty. Choose another folder, or pass --force to replace the model in it.")
     elif out.exists():
         raise UserError(f"{out} is a file, but an export is a folder. Choose another name.")
@@ -127,16 +130,29 @@ def _publish(staging: Path, target: Path, replacement: Replacement) -> None:
         flush(target.parent)
         return
     stale, moves = replacement.plan(staging, target)
-    # An entry point that is the whole model is exchanged in one step. Otherwise it must not meet the other's parts.
     whole_models = {new for _, new in moves if new.suffix == ".safetensors" and _is_entry_point(new)}
+    # An entry point that is the whole model is exchanged in one step, unless the files beside it change too.
+    if not replacement.same_model and _changes_other_files(stale, moves, whole_models):
+        whole_models = set()
+    (target / _REPLACING).touch()
     # Entry points are removed first, and moved in last.
     for path in sorted(set(stale) - whole_models, key=lambda path: not _is_entry_point(path)):
         _remove(path)
     for old, new in sorted(moves, key=lambda move: _is_entry_point(move[1])):
         old.replace(new)
+    (target / _REPLACING).unlink()
     for folder in {new.parent for _, new in moves}:
         flush(folder)
     shutil.rmtree(_staging_beside(target), ignore_errors=True)
+
+
+def _changes_other_files(stale: list[Path], moves: list[tuple[Path, Path]], whole_models: set[Path]) -> bool:
+    if set(stale) - whole_models:
+        return True
+    for old, new in moves:
+        if new not in whole_models and not (new.is_file() and filecmp.cmp(old, new, shallow=False)):
+            return True
+    return False
 
 
 def _is_entry_point(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """An export appears whole or not at all, and replaces only what it should."""
 
 import itertools
+import json
 import os
 import resource
 import shutil
@@ -174,6 +175,32 @@ def test_killed_at_any_moment(weights, tmp_path, old, new):
         assert old is not None or found or not out.exists()
         export(*words)
         assert values(out) == {1} and not list(out.parent.rglob(".*"))
+        if child.exitcode == 0:
+            break
+    assert call_number > 3
+
+
+@pytest.mark.parametrize("old", [(), SHARDS])
+def test_killed_while_it_replaces_a_tokenizer(weights, tmp_path, old):
+    for value, names in enumerate([("vocab.json", "tokenizer_config.json"), ("tokenizer_config.json",)]):
+        (tmp_path / f"files-{value}").mkdir()
+        for name in ("config.json", *names):
+            (tmp_path / f"files-{value}" / name).write_text(json.dumps({"architectures": [value]}))
+    for call_number in itertools.count():
+        out = tmp_path / str(call_number)
+        export(weights[0], out, "--config_from", tmp_path / "files-0", *old)
+        before = contents(out)
+        words = (weights[1], out, "--force", "--config_from", tmp_path / "files-1")
+        child = forked_process(export_until_killed, call_number, *words, daemon=True)
+        child.start()
+        child.join(120)
+        found, left = loadable_values(out), contents(out)
+        export(*words)
+        after = contents(out)
+        assert sorted(after) == ["config.json", "model.safetensors", "tokenizer_config.json"]
+        if found:
+            visible = {name: data for name, data in left.items() if not name.startswith(".")}
+            assert visible == (after if found == [1, 1, 1] else before)
         if child.exitcode == 0:
             break
     assert call_number > 3
