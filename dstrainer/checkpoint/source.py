@@ -56,6 +56,10 @@ class Source(ABC):
         """The files, by relative name, that belong beside the network's weights: its config and tokenizer."""
         return {}
 
+    def file_names(self, network: str) -> list[str] | None:
+        """The names of the tensors in the files of the model that the network's config came with, if they are known."""
+        return None
+
     @abstractmethod
     def files(self) -> list[Path]:
         """The source's files in the local file system. A source at a URL has none."""

@@ -3,12 +3,10 @@
 import logging
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
-from dstrainer.checkpoint.formats.hf_files import ADAPTER_CONFIG, parse_object
+from dstrainer.checkpoint.formats.hf_files import ADAPTER_CONFIG, CONFIG, parse_object
 from dstrainer.checkpoint.formats.peft_names import (
     ADAPTER_STEM,
     COPIED_TENSOR,
@@ -17,8 +15,8 @@ from dstrainer.checkpoint.formats.peft_names import (
     base_name,
     saved_name,
 )
-from dstrainer.checkpoint.source import Source
 from dstrainer.errors import UserError
+from dstrainer.export.lora_delta import LoraDelta
 from dstrainer.export.select_networks import Network
 from dstrainer.utils.text import abridged
 
@@ -36,33 +34,13 @@ _VARIANTS = (
     "megatron_config",
     "monteclora_config",
     "layer_replication",
-    "target_parameters",
     "trainable_token_indices",
 )
 _ADAPTER_PART = re.compile(r"\.lora_|\.token_adapter\.")
+# The group is the module, with all but the innermost of its wrappers.
+_WRAPPED_TENSOR = re.compile(r"(.+)\.base_layer\.[^.]+")
 _USE_RAW = "Pass --lora raw to export the tensors under the names that they have."
 _USE_ADAPTER = "Export it with --lora adapter, and merge it with peft."
-
-
-@dataclass(frozen=True)
-class LoraDelta:
-    """What LoRA adds to a weight: `scale` times the product of the tensors with the keys `b` and `a`."""
-
-    a: str
-    b: str
-    scale: float
-    transposed: bool
-
-    def factors(self, source: Source, ema: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """Two matrices whose product has the weight's rows."""
-        a = _read_matrix(source, self.a, ema)
-        b = _read_matrix(source, self.b, ema)
-        return (a.T, b.T) if self.transposed else (b, a)
-
-
-def _read_matrix(source: Source, key: str, ema: bool) -> torch.Tensor:
-    info = source.tensors[key]
-    return source.read(key, 0, info.numel, ema=ema).float().view(info.shape[0], -1)
 
 
 @dataclass(frozen=True)
@@ -73,10 +51,10 @@ class _Layer:
     a: str
     b: str
     is_embedding: bool
-
-    @property
-    def base(self) -> str:
-        return f"{self.module}.base_layer.weight"
+    # The tensors of the module within, which may lie several wrappers deep.
+    wrapped: tuple[str, ...]
+    # The one that is adapted.
+    base: str
 
 
 def has_adapter(network: Network) -> bool:
@@ -112,7 +90,7 @@ def adapter_keys(network: Network, config: dict[str, Any]) -> dict[str, str]:
     # Plain weights do not say what was trained, so there the config decides. An adapter's own file is kept whole.
     roles_unknown = all(network.info(name).role == "frozen" for name in network.keys)
     is_adapter_file = any(path.stem == ADAPTER_STEM for path in network.source.files())
-    lacks_base = any(layer.base not in network.keys for layer in _layers(network))
+    lacks_base = any(not layer.wrapped for layer in _layers(network))
     keep_biases = roles_unknown and config.get("bias", "none") != "none"
 
     def belongs_to_adapter(name: str) -> bool:
@@ -134,9 +112,9 @@ def adapter_keys(network: Network, config: dict[str, Any]) -> dict[str, str]:
     return {saved_name(name): network.keys[name] for name in kept}
 
 
-def merged_keys(network: Network, config: dict[str, Any]) -> tuple[dict[str, str], dict[str, LoraDelta]]:
-    """The base model's tensors by their own names, and what to add to the adapted ones."""
-    layers = _layers(network)
+def merged_keys(network: Network, config: dict[str, Any], skeleton: Any) -> tuple[dict[str, str], dict[str, LoraDelta]]:
+    """The base model's tensors by their own names, and what to add to the adapted ones. `skeleton` may be None."""
+    layers = [_with_adapted_parameter(network, config, layer, skeleton) for layer in _layers(network)]
     _check_mergeable(network, config, layers)
     factors = _factor_names(layers)
     keys = {}
@@ -146,9 +124,11 @@ def merged_keys(network: Network, config: dict[str, Any]) -> tuple[dict[str, str
     # The trained copy of a module in `modules_to_save` replaces the original.
     for match in _matches(network, COPIED_TENSOR):
         keys[base_name(f"{match[1]}.{match[3]}")] = network.keys[match[0]]
-    deltas = {}
-    for layer, transposed in zip(layers, _orientations(network, config, layers), strict=True):
-        scale = _scale(network, config, layer)
+    fused = [layer for layer in layers if _is_fused(network, config, layer)]
+    deltas = {base_name(layer.base): _fused_delta(network, config, layer, skeleton) for layer in fused}
+    plain = [layer for layer in layers if base_name(layer.base) not in deltas]
+    for layer, transposed in zip(plain, _orientations(network, config, plain), strict=True):
+        scale = _scale(config, layer, rank=network.info(layer.a).shape[0])
         deltas[base_name(layer.base)] = LoraDelta(network.keys[layer.a], network.keys[layer.b], scale, transposed)
     return keys, deltas
 
@@ -165,16 +145,81 @@ def _factor_names(layers: list[_Layer]) -> set[str]:
 
 def _layers(network: Network) -> list[_Layer]:
     """The modules that have both LoRA factors."""
+    wrapped: dict[str, list[str]] = {}
+    for match in _matches(network, _WRAPPED_TENSOR):
+        wrapped.setdefault(_unwrapped(match[1]), []).append(match[0])
     layers = []
     for match in _matches(network, LORA_TENSOR):
         module, part, adapter, ending = match.groups()
         partner = f"{module}.{part[:-1]}B.{adapter}{ending}"
         if part.endswith("_A") and partner in network.keys:
-            layers.append(_Layer(module, match[0], partner, is_embedding="embedding" in part))
+            own = tuple(wrapped.get(_unwrapped(module), ()))
+            layers.append(_Layer(module, match[0], partner, "embedding" in part, own, f"{module}.base_layer.weight"))
     return layers
 
 
+def _unwrapped(module: str) -> str:
+    return base_name(f"{module}.").removesuffix(".")
+
+
+def _is_target_parameter(config: dict[str, Any], name: str) -> bool:
+    return any(f".{base_name(name)}".endswith(f".{target}") for target in config.get("target_parameters") or ())
+
+
+def _with_adapted_parameter(network: Network, config: dict[str, Any], layer: _Layer, skeleton: Any) -> _Layer:
+    """Find the layer's tensor among `target_parameters`. peft wraps a module once for each, in the module's order."""
+    targets = [name for name in layer.wrapped if _is_target_parameter(config, name)]
+    if not targets:
+        return layer
+    if len(targets) > 1:
+        order = [name for name, _ in _module_of(layer, skeleton).named_parameters(recurse=False)]
+        by_name = {name.rpartition(".")[2]: name for name in targets}
+        targets = [by_name[name] for name in order if name in by_name]
+    depth = layer.module.count(".base_layer")
+    if depth >= len(targets):
+        raise UserError(f"--lora merged: no entry of target_parameters fits {layer.a}. {_USE_ADAPTER}")
+    return replace(layer, base=targets[-1 - depth])
+
+
+def _module_of(layer: _Layer, skeleton: Any) -> Any:
+    """The adapted module, for what the tensors do not tell."""
+    try:
+        return skeleton.get_submodule(_unwrapped(layer.module))
+    except AttributeError:
+        raise UserError(
+            f"--lora merged needs the {CONFIG} of a transformers model that has {_unwrapped(layer.module)}, to tell "
+            f"how its parameters are adapted. Pass --config_from with the base model's folder. {_USE_ADAPTER}"
+        ) from None
+
+
+def _is_fused(network: Network, config: dict[str, Any], layer: _Layer) -> bool:
+    return _is_target_parameter(config, layer.base) and len(network.info(layer.base).shape) == 3
+
+
+def _fused_delta(network: Network, config: dict[str, Any], layer: _Layer, skeleton: Any) -> LoraDelta:
+    base = network.info(layer.base).shape
+    a = network.info(layer.a).shape
+    b = network.info(layer.b).shape
+    experts = base[0]
+    transposed = getattr(_module_of(layer, skeleton), "is_transposed", False)
+    outputs, inputs = reversed(base[1:]) if transposed else base[1:]
+    rank = a[0] // experts
+    if a != (experts * rank, inputs) or b != (outputs, experts * rank):
+        raise _misfit(layer, a, b, base)
+    return LoraDelta(network.keys[layer.a], network.keys[layer.b], _scale(config, layer, rank), transposed, experts)
+
+
+def _misfit(layer: _Layer, a: tuple[int, ...], b: tuple[int, ...], base: tuple[int, ...]) -> UserError:
+    return UserError(f"--lora merged: the factors {b} and {a} do not make {layer.base} of shape {base}. {_USE_ADAPTER}")
+
+
 def _inferred_config(network: Network, alpha: float | None) -> dict[str, Any]:
+    for layer in _layers(network):
+        if layer.wrapped and layer.base not in layer.wrapped:
+            raise UserError(
+                f"{layer.module} has LoRA on parameters of its own, which only the {ADAPTER_CONFIG} names. "
+                f"Pass --config_from with the adapter's folder. {_USE_RAW}"
+            )
     ranks = {layer.module.removeprefix(PREFIX): network.info(layer.a).shape[0] for layer in _layers(network)}
     rank = next(iter(ranks.values()))
     copied = {match[1].removeprefix(PREFIX) for match in _matches(network, COPIED_TENSOR)}
@@ -239,19 +284,16 @@ def _fitting_orientations(network: Network, layer: _Layer) -> set[bool]:
     possible = (False, True) if _is_linear(network, layer) else (layer.is_embedding,)
     fits = {transposed for transposed in possible if shapes[transposed] == base}
     if not fits or math.prod(b[1:]) != a[0]:
-        raise UserError(
-            f"--lora merged: the factors {b} and {a} do not make {layer.base} of shape {base}. {_USE_ADAPTER}"
-        )
+        raise _misfit(layer, a, b, base)
     return fits
 
 
-def _scale(network: Network, config: dict[str, Any], layer: _Layer) -> float:
+def _scale(config: dict[str, Any], layer: _Layer, rank: int) -> float:
     """The factor by which peft scales a layer's product."""
-    module = layer.module.removeprefix(PREFIX)
-    rank = network.info(layer.a).shape[0]
+    target = base_name(layer.base) if _is_target_parameter(config, layer.base) else _unwrapped(layer.module)
     try:
         patterns = (config.get("alpha_pattern") or {}).items()
-        matching = [alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module)]
+        matching = [alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", target)]
         alpha = float(matching[0] if matching else config["lora_alpha"])
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise UserError(f"{ADAPTER_CONFIG} has no valid lora_alpha or alpha_pattern ({error!r}). Repair it.") from error

@@ -1,16 +1,20 @@
 """Decide what a network's folder will hold, before anything is written."""
 
+import copy
 import json
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dstrainer.checkpoint.formats.hf_files import ADAPTER_CONFIG, CONFIG, json_bytes, parse_object
+from dstrainer.checkpoint.conversion.lazy import LazyTensor
+from dstrainer.checkpoint.formats.hf_files import ADAPTER_CONFIG, CONFIG, json_bytes
 from dstrainer.checkpoint.formats.peft_names import ADAPTER_STEM, PREFIX, base_name
 from dstrainer.errors import UserError
-from dstrainer.export.lora import LoraDelta, adapter_config, adapter_keys, has_adapter, merged_keys
+from dstrainer.export.lora import adapter_config, adapter_keys, has_adapter, merged_keys
+from dstrainer.export.lora_delta import LoraDelta
 from dstrainer.export.options import ExportOptions
+from dstrainer.export.saved_naming import as_saved, skeleton_of
 from dstrainer.export.select_networks import Network
 from dstrainer.utils.text import abridged
 
@@ -27,6 +31,11 @@ class Recipe:
     key: str
     delta: LoraDelta | None = None
 
+    def tensor(self, network: Network, options: ExportOptions) -> LazyTensor:
+        ema = options.weights == "ema"
+        stored = LazyTensor.in_source(network.source, self.key, ema=ema)
+        return self.delta.added_to(stored, network.source, ema) if self.delta else stored
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -34,7 +43,7 @@ class Plan:
 
     # The name of the weights' file, up to its shard number.
     stem: str
-    tensors: dict[str, Recipe]
+    tensors: dict[str, LazyTensor]
     files: dict[str, bytes]
     # From each name that is left out to the one that holds its tensor.
     ties: dict[str, str] = field(default_factory=dict)
@@ -50,16 +59,18 @@ class Plan:
 def plan_network(network: Network, options: ExportOptions) -> Plan:
     """Plan a whole model, an adapter, or a model with its adapter merged, as the network and --lora decide."""
     if options.lora == "raw" or not has_adapter(network):
-        return _plan_model(network, options, network.keys, {}, untied=False)
+        skeleton = None if options.lora == "raw" else skeleton_of(network)
+        return _plan_model(network, options, skeleton, network.keys, {}, untied=False)
     config = adapter_config(network, options.lora_alpha)
     if options.lora == "adapter":
-        return _plan_adapter(network, config)
-    keys, deltas = merged_keys(network, config)
-    return _plan_model(network, options, keys, deltas, untied=_breaks_a_tie(network, keys, deltas))
+        return _plan_adapter(network, options, config)
+    skeleton = skeleton_of(network)
+    keys, deltas = merged_keys(network, config, skeleton)
+    return _plan_model(network, options, skeleton, keys, deltas, untied=_breaks_a_tie(network, keys, deltas))
 
 
-def _plan_adapter(network: Network, config: dict[str, Any]) -> Plan:
-    tensors = {name: Recipe(key) for name, key in adapter_keys(network, config).items()}
+def _plan_adapter(network: Network, options: ExportOptions, config: dict[str, Any]) -> Plan:
+    tensors = {name: Recipe(key).tensor(network, options) for name, key in adapter_keys(network, config).items()}
     files = {name: data for name, data in network.assets.items() if name not in (CONFIG, "generation_config.json")}
     files[ADAPTER_CONFIG] = json_bytes(config | {"inference_mode": True})
     return Plan(
@@ -80,9 +91,9 @@ def _base_weight_files(config: dict[str, Any]) -> list[Path]:
     return [path for path in Path(base).glob("*model*") if path.suffix in (".safetensors", ".bin")]
 
 
-def _plan_diffusers_adapter(network: Network, config: dict[str, Any], tensors: dict[str, Recipe]) -> Plan | None:
+def _plan_diffusers_adapter(network: Network, config: dict[str, Any], tensors: dict[str, LazyTensor]) -> Plan | None:
     """The file that a pipeline's `load_lora_weights` reads, or None if it cannot load this adapter."""
-    model = parse_object(network.assets.get(CONFIG, b"{}"), f"The {CONFIG} for {network.source.path}")
+    model = network.config
     if "_diffusers_version" not in model:
         return None
     fully_trained = [name for name in tensors if ".lora_" not in name]
@@ -91,41 +102,60 @@ def _plan_diffusers_adapter(network: Network, config: dict[str, Any], tensors: d
         logger.info("load_lora_weights cannot load %s, trained in full. For diffusers, use --lora merged.", names)
         return None
     part = "unet" if "UNet" in str(model.get("_class_name")) else "transformer"
-    renamed = {f"{part}.{name.removeprefix(PREFIX)}": recipe for name, recipe in tensors.items()}
+    renamed = {f"{part}.{name.removeprefix(PREFIX)}": tensor for name, tensor in tensors.items()}
     settings = {f"{part}.{key}": value for key, value in config.items()}
     metadata = {"lora_adapter_metadata": json.dumps(settings)}
     return Plan("pytorch_lora_weights", renamed, {}, can_shard=False, metadata=metadata)
 
 
 def _plan_model(
-    network: Network, options: ExportOptions, keys: dict[str, str], deltas: dict[str, LoraDelta], *, untied: bool
+    network: Network,
+    options: ExportOptions,
+    skeleton: Any,
+    keys: dict[str, str],
+    deltas: dict[str, LoraDelta],
+    *,
+    untied: bool,
 ) -> Plan:
     if "__metadata__" in keys:
         raise UserError("safetensors reserves the name __metadata__, which a tensor has. Rename it.")
     files = {name: data for name, data in network.assets.items() if name != ADAPTER_CONFIG}
-    config: dict[str, Any] = {}
+    config = copy.deepcopy(network.config)
     if CONFIG in files:
-        config = parse_object(files[CONFIG], f"The {CONFIG} for {network.source.path}")
         _update_config(config, DTYPE_NAMES[options.dtype], untied)
         files[CONFIG] = json_bytes(config)
     elif network.source.format != "dstrainer":
         logger.info("There is no %s for from_pretrained to read. --config_from takes it from a model's folder.", CONFIG)
     is_diffusers = "_diffusers_version" in config
-    tensors = {name: Recipe(key, deltas.get(name)) for name, key in keys.items()}
+    recipes = {name: Recipe(key, deltas.get(name)) for name, key in keys.items()}
+    tensors = {name: recipe.tensor(network, options) for name, recipe in recipes.items()}
+    saved = tensors if skeleton is None else as_saved(network, skeleton, tensors)
     # A name may be left out only if the loader will tie it again.
     loader_ties = not is_diffusers and config.get(_TIE_SETTING) is not False
-    ties = _ties(tensors) if loader_ties and not options.copy_tied else {}
-    stored = {name: recipe for name, recipe in tensors.items() if name not in ties}
+    ties = _ties(recipes, skeleton) if loader_ties and not options.copy_tied else {}
+    ties = _renamed_ties(ties, tensors, saved)
+    stored = {name: tensor for name, tensor in saved.items() if name not in ties}
     return Plan("diffusion_pytorch_model" if is_diffusers else "model", stored, files, ties)
 
 
-def _ties(tensors: dict[str, Recipe]) -> dict[str, str]:
+def _ties(recipes: dict[str, Recipe], skeleton: Any) -> dict[str, str]:
     """From each name that need not be stored to the name that holds the same tensor."""
     holders: dict[Recipe, str] = {}
-    # transformers fills an output layer from the embedding.
-    for name in sorted(tensors, key=lambda name: "lm_head" in name):
-        holders.setdefault(tensors[name], name)
-    return {name: holders[recipe] for name, recipe in tensors.items() if holders[recipe] != name}
+    # transformers fills these from others, as it does an output layer from the embedding.
+    filled = getattr(skeleton, "all_tied_weights_keys", ())
+    for name in sorted(recipes, key=lambda name: name in filled or "lm_head" in name):
+        holders.setdefault(recipes[name], name)
+    return {name: holders[recipe] for name, recipe in recipes.items() if holders[recipe] != name}
+
+
+def _renamed_ties(ties: dict[str, str], tensors: dict[str, LazyTensor], saved: dict[str, LazyTensor]) -> dict[str, str]:
+    """The ties under the saved names. A tensor that saving rearranges has to be stored for itself."""
+    saved_names = {tensor: name for name, tensor in saved.items()}
+    renamed = {}
+    for alias, holder in ties.items():
+        if tensors[alias] in saved_names and tensors[holder] in saved_names:
+            renamed[saved_names[tensors[alias]]] = saved_names[tensors[holder]]
+    return renamed
 
 
 def _breaks_a_tie(network: Network, keys: dict[str, str], deltas: dict[str, LoraDelta]) -> bool:

@@ -2,9 +2,11 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from dstrainer.checkpoint.formats.hf_files import read_assets
+from dstrainer.checkpoint.formats.hf_files import CONFIG, parse_object, read_assets, read_file_names
 from dstrainer.checkpoint.source import Source
 from dstrainer.errors import UserError
 from dstrainer.export.options import ExportOptions
@@ -25,6 +27,13 @@ class Network:
     # From each name to the source's key. Tied names have one key.
     keys: dict[str, str]
     assets: dict[str, bytes]
+    # The names of the tensors in the files that came with its config, if they are known.
+    file_names: list[str] | None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """Its config.json, which is empty if it has none."""
+        return parse_object(self.assets.get(CONFIG, b"{}"), f"The {CONFIG} for {self.source.path}")
 
     def info(self, name: str) -> TensorInfo:
         return self.source.tensors[self.keys[name]]
@@ -45,7 +54,10 @@ def choose_networks(source: Source, options: ExportOptions) -> list[Network]:
     for name in chosen:
         subfolder = name if len(chosen) > 1 else ""
         stripped_keys = _strip_prefix(keys[name], options.strip_prefix)
-        networks.append(Network(source, subfolder, stripped_keys, source.assets(name) | extra_assets))
+        file_names = source.file_names(name)
+        if options.config_from is not None and CONFIG in extra_assets:
+            file_names = read_file_names(Path(options.config_from))
+        networks.append(Network(source, subfolder, stripped_keys, source.assets(name) | extra_assets, file_names))
     return networks
 
 

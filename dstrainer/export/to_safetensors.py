@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from dstrainer.checkpoint.conversion.lazy import LazyTensor, forget_assembled
 from dstrainer.checkpoint.formats.hf_files import json_bytes
 from dstrainer.checkpoint.formats.safetensors_header import header_bytes
 from dstrainer.checkpoint.source import Source
 from dstrainer.errors import UserError
 from dstrainer.export.options import ExportOptions
-from dstrainer.export.output_layout import DTYPE_NAMES, Plan, Recipe, plan_network
+from dstrainer.export.output_layout import DTYPE_NAMES, Plan, plan_network
 from dstrainer.export.select_networks import choose_networks
 from dstrainer.export.staging import inside, staged, write_files, write_stream
 from dstrainer.tensors.raw_bytes import as_bytes
@@ -30,16 +31,17 @@ def export_safetensors(source: Source, out: Path, options: ExportOptions, *, sam
     # Each with its subfolder.
     plans = [(network.subfolder, plan_network(network, options)) for network in choose_networks(source, options)]
     plans += [(subfolder, plan.for_diffusers) for subfolder, plan in plans if plan.for_diffusers]
-    reader = _TensorReader(source, options)
+    reader = _TensorReader(options)
     sizes = []
     protected = list(source.files())
     for _, plan in plans:
-        sizes += [reader.nbytes(recipe) for recipe in plan.tensors.values()]
+        sizes += [reader.nbytes(tensor) for tensor in plan.tensors.values()]
         protected += plan.needs
     staging_folder = staged(out, force=options.force, protected=protected, same_model=same_model)
     with staging_folder as staging, progress_bar(sum(sizes)) as progress:
         for subfolder, plan in plans:
             _write_network(inside(staging, subfolder), plan, reader, progress)
+    forget_assembled()
     logger.info("Wrote %d tensors (%s) to %s", len(sizes), tqdm.format_sizeof(sum(sizes), "B"), out)
 
 
@@ -50,45 +52,26 @@ def progress_bar(total_bytes: int) -> "tqdm[Any]":
 
 @dataclass(frozen=True)
 class _TensorReader:
-    """Makes the output's tensors from the source's."""
+    """Reads tensors in the output's dtype."""
 
-    source: Source
     options: ExportOptions
 
-    def shape(self, recipe: Recipe) -> tuple[int, ...]:
-        return self.source.tensors[recipe.key].shape
-
-    def dtype(self, recipe: Recipe) -> torch.dtype:
-        stored = self.source.tensors[recipe.key].dtype
+    def dtype(self, tensor: LazyTensor) -> torch.dtype:
         # Eight-bit floats are quantized weights, which mean nothing without their scales.
-        is_plain_float = stored.is_floating_point and stored.itemsize > 1
-        return getattr(torch, DTYPE_NAMES[self.options.dtype]) if is_plain_float else stored
+        is_plain_float = tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
+        return getattr(torch, DTYPE_NAMES[self.options.dtype]) if is_plain_float else tensor.dtype
 
-    def nbytes(self, recipe: Recipe) -> int:
-        return self.source.tensors[recipe.key].numel * self.dtype(recipe).itemsize
+    def nbytes(self, tensor: LazyTensor) -> int:
+        return tensor.numel * self.dtype(tensor).itemsize
 
-    def chunks(self, name: str, recipe: Recipe) -> Iterator[torch.Tensor]:
+    def chunks(self, name: str, tensor: LazyTensor) -> Iterator[torch.Tensor]:
         """Yield the flattened tensor in chunks of the output's dtype. `name` is for messages."""
-        for exact in self._exact_chunks(recipe):
-            chunk = exact.to(self.dtype(recipe)).contiguous()
+        for start in range(0, tensor.numel, CHUNK_ELEMENTS):
+            exact = tensor.read(start, min(start + CHUNK_ELEMENTS, tensor.numel))
+            chunk = exact.to(self.dtype(tensor)).contiguous()
             if chunk.dtype != exact.dtype:
                 self._check_range(name, exact, chunk)
             yield chunk
-
-    def _exact_chunks(self, recipe: Recipe) -> Iterator[torch.Tensor]:
-        """Yield the chunks before they are cast. A LoRA product is made and added a few rows at a time."""
-        numel = self.source.tensors[recipe.key].numel
-        ema = self.options.weights == "ema"
-        if recipe.delta is None:
-            for start in range(0, numel, CHUNK_ELEMENTS):
-                yield self.source.read(recipe.key, start, min(start + CHUNK_ELEMENTS, numel), ema=ema)
-            return
-        left, right = recipe.delta.factors(self.source, ema)
-        start = 0
-        for rows in left.split(max(1, CHUNK_ELEMENTS // right.shape[1])):
-            delta = (rows @ right).mul_(recipe.delta.scale).view(-1)
-            yield delta.add_(self.source.read(recipe.key, start, start + len(delta), ema=ema))
-            start += len(delta)
 
     def _check_range(self, name: str, exact: torch.Tensor, rounded: torch.Tensor) -> None:
         """Refuse a cast that made a finite value infinite."""
@@ -115,32 +98,32 @@ def _write_network(folder: Path, plan: Plan, reader: _TensorReader, progress: "t
         weight_map |= dict.fromkeys(shard, path.name)
     write_files(folder, plan.files)
     if len(shards) > 1:
-        total_size = sum(reader.nbytes(recipe) for recipe in plan.tensors.values())
+        total_size = sum(reader.nbytes(tensor) for tensor in plan.tensors.values())
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         write_files(folder, {f"{plan.stem}.safetensors.index.json": json_bytes(index)})
 
 
-def _split_into_shards(plan: Plan, reader: _TensorReader) -> list[dict[str, Recipe]]:
-    shards: list[dict[str, Recipe]] = [{}]
+def _split_into_shards(plan: Plan, reader: _TensorReader) -> list[dict[str, LazyTensor]]:
+    shards: list[dict[str, LazyTensor]] = [{}]
     limit = reader.options.max_shard_bytes
     filled = 0
-    for name, recipe in plan.tensors.items():
-        if plan.can_shard and shards[-1] and filled + reader.nbytes(recipe) > limit:
+    for name, tensor in plan.tensors.items():
+        if plan.can_shard and shards[-1] and filled + reader.nbytes(tensor) > limit:
             shards.append({})
             filled = 0
-        shards[-1][name] = recipe
-        filled += reader.nbytes(recipe)
+        shards[-1][name] = tensor
+        filled += reader.nbytes(tensor)
     return shards
 
 
 def _shard_bytes(
-    shard: dict[str, Recipe], metadata: dict[str, str], reader: _TensorReader, progress: "tqdm[Any]"
+    shard: dict[str, LazyTensor], metadata: dict[str, str], reader: _TensorReader, progress: "tqdm[Any]"
 ) -> Iterator[bytes | memoryview]:
     """Yield the bytes of one safetensors file."""
     # With the widest types first, every tensor is aligned.
     order = sorted(shard.items(), key=lambda item: -reader.dtype(item[1]).itemsize)
-    yield header_bytes([(name, reader.dtype(recipe), reader.shape(recipe)) for name, recipe in order], metadata)
-    for name, recipe in order:
-        for chunk in reader.chunks(name, recipe):
+    yield header_bytes([(name, reader.dtype(tensor), tensor.shape) for name, tensor in order], metadata)
+    for name, tensor in order:
+        for chunk in reader.chunks(name, tensor):
             yield as_bytes(chunk)
             progress.update(chunk.nbytes)

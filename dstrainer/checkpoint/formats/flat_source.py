@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from dstrainer.checkpoint.formats.hf_files import read_assets
+from dstrainer.checkpoint.formats.hf_files import CONFIG, read_assets, read_file_names
 from dstrainer.checkpoint.formats.safe_pickle import verify_pickle
 from dstrainer.checkpoint.source import Source
 from dstrainer.optim.moments import Encoding, Moments
@@ -115,6 +115,10 @@ class PiecedSource(Source):
         for folder in self.asset_folders:
             assets |= read_assets(folder)
         return assets
+
+    def file_names(self, network: str) -> list[str] | None:
+        with_config = [folder for folder in self.asset_folders if (folder / CONFIG).is_file()]
+        return read_file_names(with_config[-1]) if with_config else None
 
     def files(self) -> list[Path]:
         return self.paths

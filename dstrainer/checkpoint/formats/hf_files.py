@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from dstrainer.checkpoint.formats.safetensors_header import read_header
 from dstrainer.errors import UserError
 
 CONFIG = "config.json"
@@ -84,6 +85,20 @@ def read_weight_map(index: Path) -> dict[str, Any]:
     """Read which shard file holds each tensor from a `*.index.json`. Empty if the index has no such map."""
     weight_map = read_object(index).get("weight_map")
     return weight_map if isinstance(weight_map, dict) else {}
+
+
+def read_file_names(folder: Path) -> list[str] | None:
+    """The names of the tensors in a model's folder. None if neither a safetensors file nor an index gives them."""
+    whole = folder / "model.safetensors"
+    try:
+        if whole.is_file():
+            return list(read_header(whole).entries)
+        for index in (folder / "model.safetensors.index.json", folder / "pytorch_model.bin.index.json"):
+            if index.is_file():
+                return list(read_weight_map(index))
+    except UserError:
+        pass  # A clone without its large files has pointers in their place.
+    return None
 
 
 def json_bytes(content: dict[str, Any]) -> bytes:

@@ -17,6 +17,7 @@ COPIED_TENSOR = re.compile(r"(.+)\.modules_to_save\.([^.]+)\.(.+)")
 
 _SAVED_LORA_TENSOR = re.compile(r"(.+\.(?:lora_[AB]|lora_embedding_[AB]|trainable_tokens_delta))(\.weight|\.bias|)")
 _MAGNITUDE = ".lora_magnitude_vector"
+_WRAPPER = re.compile(r"\.(base_layer|original_module)(?=\.)")
 
 
 def saved_name(name: str) -> str:
@@ -47,4 +48,4 @@ def in_memory_name(name: str, config: dict[str, Any]) -> str:
 
 def base_name(name: str) -> str:
     """The name that a tensor of the base model had before peft wrapped it."""
-    return name.removeprefix(PREFIX).replace(".base_layer.", ".").replace(".original_module.", ".")
+    return _WRAPPER.sub("", name.removeprefix(PREFIX))

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import torch
 
+from dstrainer.checkpoint.conversion.lazy import forget_assembled
 from dstrainer.checkpoint.retention import Retention
 from dstrainer.checkpoint.save.mirror_uploader import MirrorUploader
 from dstrainer.checkpoint.save.writer import CheckpointWriter, Snapshot, StoredFrozen
 from dstrainer.checkpoint.store import CheckpointStore
-from dstrainer.checkpoint.transformers_originals import forget_assembled
 from dstrainer.config import CheckpointConfig
 from dstrainer.distributed.host_group import HostGroup
 

@@ -8,13 +8,15 @@ from functools import partial
 
 import torch
 
+from dstrainer.checkpoint.conversion.lazy import forget_assembled
+from dstrainer.checkpoint.conversion.loaded_source import as_loaded
+from dstrainer.checkpoint.formats.native.reader import Checkpoint
 from dstrainer.checkpoint.load.fill_fragments import load_buffers, load_masters
 from dstrainer.checkpoint.load.match_names import Match, match_tensors
 from dstrainer.checkpoint.location import Location
 from dstrainer.checkpoint.originals import Original, loses_bits, restore_masters
 from dstrainer.checkpoint.source import Source
 from dstrainer.checkpoint.store import readable, without_peer_files
-from dstrainer.checkpoint.transformers_originals import forget_assembled
 from dstrainer.config import InitConfig
 from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import UserError
@@ -58,9 +60,11 @@ class WeightLoader:
         with readable(source), self.world.sharing_errors():
             if from_ema and not source.has_ema:
                 raise UserError(f"--init.weights ema: {source.path} holds no EMA weights. Use --init.weights model.")
+            source = self._under_live_names(source)
             match = self.match_foreign(source)
             self._check_tolerated(match, named_as)
             self.load(source, match.pairs, ema=from_ema)
+        forget_assembled()
         self.note_originals(source, match.pairs, ema=from_ema)
         self.engine.refresh_weights()
         logger.info("Took %d tensors from %s.", len(match.pairs), source.path)
@@ -92,6 +96,17 @@ class WeightLoader:
 
         live = of_networks(self.engine.describe_tensors(), list(targets.values()))
         return match_tensors(live, source, translate)
+
+    def _under_live_names(self, source: Source) -> Source:
+        """Read what `save_pretrained` wrote as `from_pretrained` does, unless the user maps the names."""
+        if self.options.rename or isinstance(source, Checkpoint):
+            return source
+        for target in self._target_networks(source).values():
+            network = self.engine.networks.by_name.get(target)
+            # Looking at the class passes over peft's wrappers, which lend their model's attributes.
+            if hasattr(type(network), "base_model_prefix"):
+                return as_loaded(source, network)
+        return source
 
     def _target_networks(self, source: Source) -> dict[str, str]:
         """For each stored network, the live one. A lone one may have any name; the task's others stay as built."""

@@ -24,6 +24,8 @@ from dstrainer.optim.moments import Moments, is_elementwise, stored_range
 from dstrainer.utils.text import abridged
 
 ASSETS = "assets"
+# An asset that is not exported: the names in the files that the network was loaded from, one on each line.
+FILE_NAMES = "dstrainer_file_names.txt"
 _SECTION_OF = {"trained": "master", "frozen": "frozen", "buffer": "buffers"}
 
 
@@ -114,8 +116,12 @@ class Checkpoint(Source):
 
     def assets(self, network: str) -> dict[str, bytes]:
         prefix = f"{ASSETS}/{network}/"
-        names = [name for name in self.index.files if name.startswith(prefix)]
+        names = [name for name in self.index.files if name.startswith(prefix) and name != prefix + FILE_NAMES]
         return {name.removeprefix(prefix): self._asset(name) for name in names}
+
+    def file_names(self, network: str) -> list[str] | None:
+        name = f"{ASSETS}/{network}/{FILE_NAMES}"
+        return self._asset(name).decode().splitlines() if name in self.index.files else None
 
     def files(self) -> list[Path]:
         if not isinstance(self.path, Path):
