@@ -10,7 +10,7 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from dstrainer import tasks
-from dstrainer.cli.repeated_data import check_repeats, collect_repeats
+from dstrainer.cli.repeated_data import collect_repeats
 from dstrainer.errors import UserError
 from dstrainer.utils.text_encoding import read_config_text
 
@@ -47,12 +47,14 @@ def parse_options(parser: ArgumentParser, words: list[str], aliases: Mapping[str
     prepared, repeated = collect_repeats(prepared)
     _import_named_tasks(prepared)
     try:
-        options = parser.parse_args(prepared)
+        return parser.parse_args(prepared)
     except ArgumentError as error:
         where = f"in the options or in {', '.join(files)}: " if files else ""
-        raise UserError(f"{where}{_condensed(str(error))}\nSee {parser.prog} --help.") from None
-    check_repeats(options, repeated)
-    return options
+        reason = _condensed(str(error))
+        option = reason.partition(" ")[0]
+        if option in repeated and reason.endswith("of type str."):
+            reason = f"{option} is given several times, but this task takes one value. Give it once."
+        raise UserError(f"{where}{reason}\nSee {parser.prog} --help.") from None
 
 
 def _import_named_tasks(words: list[str]) -> None:

@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 import yaml
-from jsonargparse import Namespace
 
 from dstrainer.errors import UserError
 
@@ -12,7 +11,7 @@ _KEYS = ("data", "val_data")
 
 
 def collect_repeats(words: list[str]) -> tuple[list[str], list[str]]:
-    """The words with each repeated option given once, as a list, and the task's keys that were repeated."""
+    """The words with each repeated option given once, as a list, and the names of those options."""
     repeated = []
     for key in _KEYS:
         others, values, place = _take_option(words, (f"--task.{key}", f"--task.init_args.{key}"))
@@ -27,15 +26,8 @@ def collect_repeats(words: list[str]) -> tuple[list[str], list[str]]:
                 f"--task.{key}={json.dumps(entries, ensure_ascii=False, default=str)}",
                 *others[place:],
             ]
-            repeated.append(key)
+            repeated.append(f"--task.{key}")
     return words, repeated
-
-
-def check_repeats(options: Namespace, repeated: list[str]) -> None:
-    """Refuse a repeat if the task has taken the list for one name."""
-    for key in repeated:
-        if not isinstance(options.get(f"task.init_args.{key}"), list):
-            raise UserError(f"--task.{key} is given several times, but this task takes one value. Give it once.")
 
 
 def _take_option(words: list[str], names: tuple[str, ...]) -> tuple[list[str], list[str], int]:
