@@ -16,6 +16,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from dstrainer.models.causal_lm import sees_later_tokens
 from dstrainer.models.row_isolation import why_not_isolated
 
 SMALL = {
@@ -28,11 +29,12 @@ SMALL = {
     ("n_group", "topk_group"): 1,
     ("head_dim", "kv_lora_rank", "q_lora_rank", "v_head_dim", "qk_rope_head_dim", "qk_nope_head_dim"): 16,
     ("rotary_dim",): 8,
+    ("ffn_hidden_size", "expert_ffn_hidden_size", "n_shared_experts", "hidden_size_per_layer_input"): 16,
     # Shorter than the rows.
     ("sliding_window", "attention_chunk_size", "window_size"): 4,
     ("pad_token_id", "bos_token_id", "eos_token_id"): 1,
 }
-MAX_PARAMETERS = 60e6
+MAX_PARAMETERS = 400e6
 SECONDS_PER_MODEL = 60
 
 
@@ -40,7 +42,7 @@ def shrunk(config):
     """The settings of a small model of this kind. Its layers stay, since their pattern matters."""
     settings = config.to_dict()
     for names, value in SMALL.items():
-        settings |= {name: value for name in names if isinstance(settings.get(name), int)}
+        settings |= {name: value for name in names if isinstance(settings.get(name, ""), int | None)}
     for name in config.sub_configs:
         if getattr(config, name, None) is not None:
             settings[name] = shrunk(getattr(config, name))
@@ -100,6 +102,9 @@ def main():
             continue
         finally:
             signal.alarm(0)
+        if sees_later_tokens(skeleton):
+            outcomes["refused as not causal"].append(model_type)
+            continue
         verdict = "packed" if why_not_isolated(skeleton) is None else "not packed"
         outcomes[f"{verdict}, {'isolated' if isolated else 'not isolated'}"].append(model_type)
     for outcome, names in sorted(outcomes.items()):

@@ -30,7 +30,7 @@ INTRODUCTION = """\
 Every option of every command, with the text of `--help`. [Configuration](configuration.md) shows how to pass them.
 An option whose default is *unset* is off, unless its description gives the value that it falls back to.
 
-- [`train`](#train), whose options `plan` and `cache` take too
+- [`train`](#train), whose options `plan`, `preview` and `cache` take too
 - Tasks: [`CausalLM`](#causallm), and the [video tasks](#video-tasks)
 - [Other commands](#other-commands), such as [`export`](#export)"""
 
@@ -167,7 +167,7 @@ def task_list(names: list[str]) -> str:
 def command_sections() -> list[str]:
     inherited = set(options_in(command_parser("train")._actions))
     parts = ["## Other commands"]
-    for command in ("plan", "export", "inspect", "sample", "doctor", "demo-data"):
+    for command in ("plan", "preview", "export", "inspect", "sample", "doctor", "demo-data"):
         parser = command_parser(command)
         own = [option for option in options_in(parser._actions) if option not in inherited]
         parts += [f"### {command}", parser.description, table(own)]
@@ -176,6 +176,7 @@ def command_sections() -> list[str]:
 
 def render() -> str:
     causal_lm = ["## CausalLM", table(class_options(tasks.CausalLM, "task"))]
+    causal_lm += ["### TextSource", "An entry of `--task.data` or `--task.val_data`.", entry_keys(tasks.TextSource)]
     return "\n\n".join([INTRODUCTION, *train_sections(), *causal_lm, *video_sections(), *command_sections()]) + "\n"
 
 

@@ -23,7 +23,7 @@ from dstrainer.cli.parsing import parse_options
 ROOT = Path(__file__).parents[1]
 FROZEN = ROOT / "tests" / "fixtures" / "public_surface.txt"
 SIGNATURES = ROOT / "tests" / "fixtures" / "public_signatures.txt"
-COMMANDS = ("train", "plan", "export", "inspect", "doctor", "cache", "sample", "demo-data")
+COMMANDS = ("train", "plan", "preview", "export", "inspect", "doctor", "cache", "sample", "demo-data")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -44,7 +44,7 @@ def surface():
     for owner in (dstrainer.Trainer, dstrainer.Task, dstrainer.Callback):
         names |= {f"{owner.__name__}.{name}" for name in vars(owner) if not name.startswith("_")}
     for command in COMMANDS:
-        inherited = options_of("train") if command in ("plan", "cache") else set()
+        inherited = options_of("train") if command in ("plan", "preview", "cache") else set()
         names |= {f"{command} {option}" for option in options_of(command) - inherited}
     names |= {f"{task} {option}" for task in dstrainer.tasks.VIDEO_TASKS for option in task_options(task)}
     return names | {f"train {option}" for option in task_options("CausalLM")}
@@ -109,7 +109,7 @@ def signatures():
                 if inspect.isfunction(method) and not name.startswith("_"):
                     lines.update(parameter_lines(f"{path}.{name}", method))
     for command in set(COMMANDS) - {"train", "cache"}:
-        inherited = options_of("train") if command == "plan" else set()
+        inherited = options_of("train") if command in ("plan", "preview") else set()
         for action in command_parser(command)._actions:
             name = (action.option_strings or [action.dest])[-1]
             if name not in inherited and not name.endswith(("help", "-h")):
@@ -149,6 +149,7 @@ def test_signatures_and_defaults_are_the_listed_ones():
         "dstrainer.tasks.motion.options.Augmentation",
         "dstrainer.tasks.motion.options.FrameDistance",
         "dstrainer.tasks.motion.options.TransformerSize",
+        "dstrainer.data.text.options.TextSource",
         "dstrainer.data.video.options.Clips",
         "dstrainer.data.video.options.DataSet",
     ],
@@ -181,7 +182,7 @@ def test_the_manuals_commands_parse_and_its_links_lead_somewhere(page, monkeypat
             lambda found: "--seed" * ("sine" in found[0]),
             shlex.join(words),
         )
-        needed = ["--task.model=m", "--task.data=d"] if command in ("train", "plan", "cache") else []
+        needed = ["--task.model=m", "--task.data=d"] if command in ("train", "plan", "preview", "cache") else []
         parse_options(command_parser(command), [*shlex.split(line), *needed])
     for target, heading in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", text):
         headings = re.findall(r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE)

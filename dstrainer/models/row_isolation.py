@@ -10,11 +10,12 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
-from transformers import masking_utils
+from transformers import PreTrainedModel, masking_utils
 
 # Other kinds of layer carry a state along the sequence, or count positions from the start of the block.
 _ISOLATING_LAYERS = {"full_attention", "sliding_attention"}
+# Nothing in their structure shows it.
+_READ_NEIGHBOURING_TOKENS = ("blt",)
 
 
 class _BoundariesSought(Exception):
@@ -31,6 +32,10 @@ def why_not_isolated(model: Any) -> str | None:
         return f"{name} has recurrent or convolutional layers, which carry one row into the next."
     if other_layers := set(getattr(config, "layer_types", None) or ()) - _ISOLATING_LAYERS:
         return f"{name} has layers of the type {min(other_layers)}, which do not start anew with each row."
+    if any(_has_offset_positions(path, module) for path, module in decoder.named_modules()):
+        return f"{name} does not count positions from 0."
+    if config.model_type in _READ_NEIGHBOURING_TOKENS:
+        return f"{name} embeds each token together with those before it."
     # Flash attention takes no mask, and needs the boundaries passed down to it.
     passes_boundaries = not uses_flash_attention(model) or model.is_backend_compatible()
     if not (passes_boundaries and _masks_by_positions(model)):
@@ -42,14 +47,22 @@ def uses_flash_attention(model: Any) -> bool:
     return "flash" in (model.config.get_text_config()._attn_implementation or "")
 
 
+def _has_offset_positions(path: str, module: nn.Module) -> bool:
+    """RoBERTa's start after the index of its padding token."""
+    return "position" in path and isinstance(module, nn.Embedding) and module.padding_idx is not None
+
+
 def _masks_by_positions(model: Any) -> bool:
     def stop(position_ids: torch.Tensor) -> NoReturn:
         raise _BoundariesSought
 
-    # Given fake ids, transformers skips the checks that read their values.
-    positions = FakeTensorMode(allow_non_fake_inputs=True).from_tensor(torch.tensor([[0, 1, 0, 1]], device="meta"))
+    positions = torch.tensor([[0, 1, 0, 1]], device="meta")
     try:
-        with mock.patch.object(masking_utils, "find_packed_sequence_indices", stop), torch.no_grad():
+        with (
+            mock.patch.object(masking_utils, "find_packed_sequence_indices", stop),
+            # It reads the ids.
+            mock.patch.object(PreTrainedModel, "warn_if_padding_and_no_attention_mask"),
+        ):
             model(input_ids=positions, position_ids=positions, use_cache=False)
     except Exception as error:  # A model that gets further may need values, which the meta device lacks.
         return isinstance(error, _BoundariesSought)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any, TypeVar
 
+from dstrainer.utils.signals import handle_signals_as_forked_worker
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -35,6 +37,7 @@ def process_map(function: Callable[[Item], Result], items: Iterable[Item], worke
 def _start_worker(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
+    handle_signals_as_forked_worker()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 

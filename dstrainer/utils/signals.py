@@ -52,6 +52,12 @@ class StopSignals:
         self.received.append(signal.Signals(number))
 
 
+def handle_signals_as_forked_worker() -> None:
+    """Leave Ctrl-C to the parent, and die of TERM, which is how a pool ends its workers."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 @contextmanager
 def stop_signals_blocked() -> Iterator[None]:
     """Block the stop signals in this thread.

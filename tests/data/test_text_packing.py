@@ -141,6 +141,14 @@ def test_weights_set_each_sources_share_of_an_epoch(tmp_path):
         loader(tmp_path).load_validation(weighted)
 
 
+def test_a_validation_file_that_is_trained_on_is_named(tmp_path, caplog):
+    seen, unseen = (write_jsonl(tmp_path, {"input_ids": [1, 2]}, name=name) for name in ("a.jsonl", "b.jsonl"))
+    text = loader(tmp_path)
+    text.load_training(sources(seen))
+    text.load_validation(sources(seen, unseen))
+    assert f"the run also trains on {seen}, so" in caplog.text
+
+
 def test_ignored_keys_are_named_once_on_a_cache_hit_too(tmp_path, caplog):
     path = write_jsonl(tmp_path, *({"input_ids": [1, 2], "id": number, "source": "x"} for number in range(3)))
     for _ in range(2):

@@ -35,7 +35,7 @@ WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
 # A run of these kinds is left out, and its tests skip, where a package is missing.
 PACKAGES = {"exact": [], "lora": ["bitsandbytes", "peft"], "video": ["bitsandbytes", "av", "diffusers", "ftfy"]}
 # These kinds also run on the CPU, to be compared with.
-COMPARED_WITH_CPU = {"bf16", "fp16", "ema", "lora", "video"}
+COMPARED_WITH_CPU = {"bf16", "fp16", "ema", "lora", "packed", "video"}
 # A GPU's kernels round otherwise than the CPU's, which shows in 16 bits.
 GPU_LOSS_TOLERANCE = 0.02
 
@@ -71,6 +71,7 @@ def language_cases(models):
         yield f"ema-{preset}-{placement}", {"deepspeed": preset, "precision": "bf16"} | ema
     for preset in LORA_PRESETS:
         yield f"lora-{preset}", {"deepspeed": preset, "precision": "bf16", "task.lora.rank": 2, "optimizer.lr": 0.02}
+    yield "packed", {"task.pack": True, "task.seq_len": 32, "precision": "bf16", "global_batch_size": 4}
     dropout = {"task.model": models / "dropout", "precision": "bf16"}
     yield "dropout-kept", dropout | {"gradient_checkpointing": False}
     yield "dropout-offloaded", dropout | {"gradient_checkpointing": True, "offload_activations": True}
@@ -208,6 +209,10 @@ def test_validation_on_ema_weights_equals_the_cpu_and_leaves_training_as_it_was(
     assert validated.column("ema_val_loss")[-1] > validated.column("val_loss")[-1]
     assert_same_bits(validated.weights(), undisturbed.weights())
     assert_same_bits(validated.weights("final-ema"), undisturbed.weights("final-ema"))
+
+
+def test_packed_rows_equal_the_cpu(runs, cpu_runs):
+    assert_as_on_the_cpu(runs, cpu_runs, "packed", columns=("loss", "val_loss", "token_accuracy"))
 
 
 @pytest.mark.parametrize("preset", LORA_PRESETS)

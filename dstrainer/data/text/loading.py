@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,7 @@ class TextLoader:
     encoding: str | None = None
     cache_dir: Path | None = None
     run_version: int = RUN_VERSION
+    _training_files: set[Path] = field(default_factory=set)
 
     def load_training(self, sources: Sequence[TextSource], val_fraction: float | None = None) -> TextDataset:
         holdout = Holdout(val_fraction, is_validation=False) if val_fraction else None
@@ -72,7 +73,9 @@ class TextLoader:
             groups = [list(sources)]
         entries = []
         for group in groups:
-            entry = self._entry(self._files(group, option), option, holdout)
+            files = self._files(group, option)
+            self._warn_of_leaks(files, option)
+            entry = self._entry(files, option, holdout)
             label = abridged([source.path for source in group])
             if len(entry) == 0:
                 raise UserError(f"{option}: {label} gives no samples. {why_empty(entry.stats, self.seq_len, holdout)}")
@@ -92,6 +95,13 @@ class TextLoader:
                 if files.setdefault(file.resolve(), file) is not file:
                     logger.warning("%s: %s is named twice, and read once. A weight gives it more.", option, file)
         return list(files.values())
+
+    def _warn_of_leaks(self, files: list[Path], option: str) -> None:
+        """Such as a validation file in the folder of the training data."""
+        if option != _VALIDATION:
+            self._training_files.update(file.resolve() for file in files)
+        elif shared := [str(file) for file in files if file.resolve() in self._training_files]:
+            logger.warning("%s: the run also trains on %s, so val_loss will flatter it.", option, abridged(shared))
 
     @cached_property
     def _isolation_problem(self) -> str | None:

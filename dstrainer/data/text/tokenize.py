@@ -59,7 +59,9 @@ def tokenize(records: Iterable[Record], encoder: "Encoder | None", vocab_size: i
         for encoded in process_map(partial(_on_one_thread, encode), batches, workers):
             yield from encoded
     except BrokenProcessPool:
-        raise TrainingError("A process that tokenised the data was killed, perhaps for lack of memory.") from None
+        raise TrainingError(
+            "A process that tokenised the data was killed. Run again, with more memory if it ran out."
+        ) from None
 
 
 def _on_one_thread(encode: Callable[[list[Record]], Any], batch: list[Record]) -> Any:
