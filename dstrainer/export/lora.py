@@ -246,7 +246,8 @@ def _check_mergeable(network: Network, config: dict[str, Any], layers: list[_Lay
     for layer in layers:
         if layer.base not in network.keys:
             raise UserError(
-                f"--lora merged needs the base model, but {network.source.path} lacks {layer.base}. {_USE_ADAPTER}"
+                f"--lora merged needs the base model, but {network.source.path} lacks {layer.base}. Pass --base_model "
+                "with the folder of its 16- or 32-bit weights, or export it with --lora adapter and merge it with peft."
             )
         base = network.info(layer.base)
         if not base.dtype.is_floating_point or base.dtype.itemsize < 2:

@@ -20,6 +20,7 @@ class ExportOptions:
     lora: Literal["adapter", "merged", "raw"] = "adapter"
     lora_alpha: float | None = None
     config_from: Path | str | None = None
+    base_model: Path | str | None = None
     copy_tied: bool = False
     allow_missing: bool = False
     max_shard_size: str | int = "5GB"
@@ -30,6 +31,8 @@ class ExportOptions:
             raise UserError(f"--max_shard_size {self.max_shard_size} is not a size. Give one like 5GB or 500MiB.")
         if self.lora_alpha is not None and not 0 < self.lora_alpha < math.inf:
             raise UserError(f"--lora_alpha must be a positive number, not {self.lora_alpha}.")
+        if self.base_model is not None and self.lora != "merged":
+            raise UserError("--base_model applies to --lora merged only. Add that, or leave --base_model out.")
 
     @property
     def max_shard_bytes(self) -> int:

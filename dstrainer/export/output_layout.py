@@ -11,6 +11,7 @@ from dstrainer.checkpoint.conversion.lazy import LazyTensor
 from dstrainer.checkpoint.formats.hf_files import ADAPTER_CONFIG, CONFIG, json_bytes
 from dstrainer.checkpoint.formats.peft_names import ADAPTER_STEM, PREFIX, base_name
 from dstrainer.errors import UserError
+from dstrainer.export.base_model import with_base_model
 from dstrainer.export.lora import adapter_config, adapter_keys, has_adapter, merged_keys
 from dstrainer.export.lora_delta import LoraDelta
 from dstrainer.export.options import ExportOptions
@@ -49,7 +50,7 @@ class Plan:
     ties: dict[str, str] = field(default_factory=dict)
     # peft reads no index.
     can_shard: bool = True
-    # Files that this model is of no use without.
+    # Files that this model is made from, or is of no use without.
     needs: list[Path] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
     # The same adapter under the names that diffusers reads.
@@ -64,6 +65,8 @@ def plan_network(network: Network, options: ExportOptions) -> Plan:
     config = adapter_config(network, options.lora_alpha)
     if options.lora == "adapter":
         return _plan_adapter(network, options, config)
+    if options.base_model is not None:
+        network = with_base_model(network, Path(options.base_model).expanduser())
     skeleton = skeleton_of(network)
     keys, deltas = merged_keys(network, config, skeleton)
     return _plan_model(network, options, skeleton, keys, deltas, untied=_breaks_a_tie(network, keys, deltas))
@@ -135,7 +138,9 @@ def _plan_model(
     ties = _ties(recipes, skeleton) if loader_ties and not options.copy_tied else {}
     ties = _renamed_ties(ties, tensors, saved)
     stored = {name: tensor for name, tensor in saved.items() if name not in ties}
-    return Plan("diffusion_pytorch_model" if is_diffusers else "model", stored, files, ties)
+    return Plan(
+        "diffusion_pytorch_model" if is_diffusers else "model", stored, files, ties, needs=network.source.files()
+    )
 
 
 def _ties(recipes: dict[str, Recipe], skeleton: Any) -> dict[str, str]:

@@ -7,8 +7,7 @@ import gguf
 import peft
 import pytest
 import torch
-import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from architectures import ARCHITECTURES
 from cases import RunLog, train_all, train_here
@@ -16,40 +15,14 @@ from dstrainer import UserError
 from dstrainer.checkpoint.locate import open_source
 from exporting import assert_identical, contents, export, exported, refusal
 from probes import load_dump, probe
+from saved_models import loaded, noisy, save_bases, saved, with_weights_of
 
-LAYOUTS = {"zero2": 1, "zero3": 2}
-EMA = {"ema.decay": 0.5}
-# In memory, their files have other names than their models do.
+# Their files have other names than their models do.
 CONVERTED = ["mixtral", "gpt_neox", "nemotron_h", "gemma3"]
-
-
-def noisy(model):
-    """No two values are alike, as the ones and zeros of a fresh model are."""
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.01 * torch.randn_like(parameter)
-    return model
-
-
-def loaded(folder):
-    (class_name,) = json.loads((folder / "config.json").read_text())["architectures"]
-    model, report = getattr(transformers, class_name).from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values())
-    return model
-
-
-def saved(model, folder):
-    model.save_pretrained(folder)
-    return exported(folder)
-
-
-def with_weights_of(run, base, *, ema=False):
-    """The base model as transformers loads it, given the values of the run's checkpoint by their names in memory."""
-    model, checkpoint = loaded(base), open_source(run)
-    state = model.state_dict()
-    for key, info in checkpoint.tensors.items():
-        state[key.removeprefix("model/")].copy_(checkpoint.read(key, 0, info.numel, ema=ema).view(info.shape))
-    return model
+ADAPTED = ["mixtral", "gemma3"]
+EMA = {"ema.decay": 0.5}
+# benchmarks/export_architectures.py runs every architecture on both stages.
+RUNS = [*(f"{name}-zero2" for name in ARCHITECTURES), *(f"{name}-zero3" for name in CONVERTED)]
 
 
 def state_dict_file(model, folder):
@@ -62,17 +35,7 @@ def state_dict_file(model, folder):
 
 @pytest.fixture(scope="module")
 def bases(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bases")
-    for name, build in ARCHITECTURES.items():
-        noisy(build()).save_pretrained(folder / name)
-    # As Gemma 3 was published. Only a model that was loaded from such files is saved so again.
-    file = folder / "gemma3/model.safetensors"
-    published = {
-        name.replace("vision_tower.", "vision_tower.vision_model."): tensor.clone()
-        for name, tensor in load_file(file).items()
-    }
-    save_file(published, file, {"format": "pt"})
-    return folder
+    return save_bases(tmp_path_factory.mktemp("bases"))
 
 
 @pytest.fixture(scope="module")
@@ -80,21 +43,30 @@ def job(language_job):
     return language_job | {"task.val_data": None, "precision": "fp32", "optimizer.lr": 0.01, "max_steps": 1}
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
-def runs(request, job, bases, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    common = job | EMA | {"deepspeed": request.param, "max_steps": 2}
-    cases = [common | {"task.model": bases / name, "output_dir": folder / name} for name in ARCHITECTURES]
-    train_all(LAYOUTS[request.param], cases, folder)
+@pytest.fixture(scope="module")
+def runs(job, bases, tmp_path_factory):
+    """The cases on two ranks share one launch."""
+    folder = tmp_path_factory.mktemp("runs")
+    sharded = job | {"deepspeed": "zero3", "max_steps": 2}
+    cases = {}
+    for name in CONVERTED:
+        noisy(loaded(bases / name)).save_pretrained(folder / f"{name}-donor", max_shard_size="30KB")
+        start = {"init_from": folder / f"{name}-donor", "callbacks": [probe("Dump")]}
+        cases[f"{name}-zero3"] = sharded | EMA | start | {"task.model": bases / name}
+    for name in ADAPTED:
+        cases[f"{name}-lora"] = sharded | {"task.model": bases / name, "task.lora.rank": 2}
+    train_all(2, [case | {"output_dir": folder / name} for name, case in cases.items()], folder)
+    for name in ARCHITECTURES:
+        plain = {"task.model": bases / name, "deepspeed": "zero2", "output_dir": folder / f"{name}-zero2"}
+        train_here(job | plain)
     return folder
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_final_models(runs, bases, name, tmp_path):
-    run = RunLog(runs / name)
+@pytest.mark.parametrize("case", RUNS)
+def test_final_models(runs, bases, case, tmp_path):
+    run, name = RunLog(runs / case), case.partition("-")[0]
     final = run.weights()
     assert_identical(final, saved(with_weights_of(run.folder, bases / name), tmp_path / "model"))
-    assert_identical(run.weights("final-ema"), saved(with_weights_of(run.folder, bases / name, ema=True), tmp_path))
     base = exported(bases / name)
     assert final.keys() == base.keys() and any(not torch.equal(final[each], base[each]) for each in base)
     assert contents(run.folder / "final").keys() == contents(tmp_path / "model").keys()
@@ -102,9 +74,15 @@ def test_final_models(runs, bases, name, tmp_path):
     assert "that the export lacks" not in run.text
 
 
+@pytest.mark.parametrize("name", CONVERTED)
+def test_final_ema_models(runs, bases, name, tmp_path):
+    run = RunLog(runs / f"{name}-zero3")
+    assert_identical(run.weights("final-ema"), saved(with_weights_of(run.folder, bases / name, ema=True), tmp_path))
+
+
 def test_llama_cpp_knows_every_name_of_a_mixtral(runs):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
-    for name in RunLog(runs / "mixtral").weights():
+    for name in RunLog(runs / "mixtral-zero3").weights():
         # Its converter stacks the experts under this name before it looks that up.
         before, _, after = name.partition(".block_sparse_moe.experts.")
         stacked = f"{before.removeprefix('model.')}.feed_forward.experts.{after.partition('.')[2]}"
@@ -227,39 +205,73 @@ def test_a_lora_on_fused_experts(case, tmp_path, monkeypatch):
     assert_close_to_merged(exported(tmp_path / "out"), model, tmp_path / "judge")
 
 
-def test_trained_loras_merge(job, bases, tmp_path):
-    names = ["mixtral", "gemma3"]
-    lora = job | {"task.lora.rank": 2, "deepspeed": "zero3", "max_steps": 2}
-    train_all(2, [lora | {"task.model": bases / name, "output_dir": tmp_path / name} for name in names], tmp_path)
-    for name in names:
-        export(tmp_path / name, tmp_path / name / "merged", "--lora", "merged")
-        merged = exported(tmp_path / name / "merged")
-        model = peft.PeftModel.from_pretrained(loaded(bases / name), tmp_path / name / "final")
-        assert_close_to_merged(merged, model, tmp_path / name / "judge")
-    expert = "model.layers.0.block_sparse_moe.experts.1.w3.weight"
-    assert not torch.allclose(exported(tmp_path / "mixtral/merged")[expert], exported(bases / "mixtral")[expert])
+@pytest.mark.parametrize("name", ADAPTED)
+def test_a_trained_lora_merges_from_its_run_and_from_its_adapter(runs, bases, name, tmp_path):
+    run = runs / f"{name}-lora"
+    export(run, tmp_path / "merged", "--lora", "merged")
+    merged, base = exported(tmp_path / "merged"), exported(bases / name)
+    model = peft.PeftModel.from_pretrained(loaded(bases / name), run / "final")
+    assert_close_to_merged(merged, model, tmp_path / "judge")
+    changed = [each for each in base if not torch.allclose(merged[each], base[each])]
+    assert any(each.endswith(("experts.1.w3.weight", "mlp.up_proj.weight")) for each in changed)
+    export(run / "final", tmp_path / "from-adapter", "--lora", "merged", "--base_model", bases / name)
+    assert_identical(loaded(tmp_path / "from-adapter").state_dict(), loaded(tmp_path / "merged").state_dict())
 
 
-def test_init_from_takes_both_namings(job, bases, tmp_path):
-    cases = {}
-    for name in CONVERTED:
-        model = noisy(loaded(bases / name))
-        model.save_pretrained(tmp_path / name / "saved", max_shard_size="30KB")
-        cases[name, "saved"] = (model, tmp_path / name / "saved")
-    cases[name, "memory"] = (model, state_dict_file(model, tmp_path / name))
-    common = job | {"deepspeed": "zero3", "callbacks": [probe("Dump")], "checkpoint.enabled": False}
-    options = [
-        common | {"task.model": bases / name, "init_from": source, "output_dir": tmp_path / f"{name}-{naming}"}
-        for (name, naming), (_, source) in cases.items()
-    ]
-    train_all(2, options, tmp_path)
-    for (name, naming), (model, _) in cases.items():
-        masters = load_dump(tmp_path / f"{name}-{naming}", "start", 0)["masters"]
-        assert len(masters) > 10
-        state = {f"model/{key}": tensor.flatten() for key, tensor in model.state_dict().items()}
-        assert_identical(
-            {key: master.flatten() for key, master in masters.items()}, {key: state[key] for key in masters}
-        )
+def test_a_qlora_merges_into_its_unquantized_base(job, bases, tmp_path):
+    base, run, out = bases / "gpt_neox", tmp_path / "run", tmp_path / "out"
+    lora = {"task.lora.rank": 2, "task.lora.target_modules": ["query_key_value"], "task.quantize": "nf4"}
+    train_here(job | lora | {"task.model": base, "deepspeed": "zero2", "max_steps": 2, "output_dir": run})
+    assert "Pass --base_model" in refusal(run, out, "--lora", "merged")
+    assert "--lora merged only" in refusal(run, out, "--base_model", base)
+    merge = ("--lora", "merged", "--base_model")
+    assert "not a folder with a model" in refusal(run, out, *merge, run)
+    assert "which it is made from" in refusal(run, base, "--force", *merge, base)
+    ARCHITECTURES["gpt_neox"](seed=1).save_pretrained(tmp_path / "other")
+    assert "has other values" in refusal(run, out, *merge, tmp_path / "other")
+    export(run, out, *merge, base)
+    assert "quantization_config" not in json.loads((out / "config.json").read_text())
+    model = peft.PeftModel.from_pretrained(loaded(base), run / "final")
+    assert_close_to_merged(exported(out), model, tmp_path / "judge")
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_merge_with_more_tokens_than_the_base_has(tied, tmp_path):
+    ARCHITECTURES["qwen3_moe"](tie_word_embeddings=tied).save_pretrained(tmp_path / "base")
+    grown = loaded(tmp_path / "base")
+    grown.resize_token_embeddings(128, mean_resizing=False)
+    saved_whole = {"modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": tied}
+    model = noisy(peft.get_peft_model(grown, peft.LoraConfig(target_modules="all-linear", **saved_whole)))
+    model.peft_config["default"].save_pretrained(tmp_path)
+    grown.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    export(tmp_path / "state.pt", tmp_path / "out", "--lora", "merged", "--config_from", tmp_path)
+    config = loaded(tmp_path / "out").config
+    assert (config.vocab_size, config.tie_word_embeddings) == (128, tied)
+    export(tmp_path / "state.pt", tmp_path / "adapter", "--config_from", tmp_path)
+    options = ("--lora", "merged", "--base_model", tmp_path / "base")
+    assert "Export the run's checkpoint" in refusal(tmp_path / "adapter", tmp_path / "refused", *options)
+    assert_close_to_merged(exported(tmp_path / "out"), model, tmp_path / "judge")
+
+
+def assert_started_from(run, model):
+    masters = load_dump(run, "start", 0)["masters"]
+    state = model.state_dict()
+    assert len(masters) > 10
+    for key, master in masters.items():
+        assert torch.equal(master.flatten(), state[key.removeprefix("model/")].flatten()), key
+
+
+@pytest.mark.parametrize("name", CONVERTED)
+def test_init_from_takes_the_saved_naming(runs, name):
+    assert_started_from(runs / f"{name}-zero3", loaded(runs / f"{name}-donor"))
+
+
+def test_init_from_takes_the_naming_in_memory(job, bases, tmp_path):
+    model = ARCHITECTURES["mixtral"](seed=1)
+    options = {"task.model": bases / "mixtral", "init_from": state_dict_file(model, tmp_path)}
+    train_here(job | options | {"callbacks": [probe("Dump")], "output_dir": tmp_path / "run"})
+    assert_started_from(tmp_path / "run", model)
 
 
 def test_init_from_names_an_expert_that_is_missing(job, bases, tmp_path):

@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from cases import RunLog, assert_same_bits, train_all, train_here
 from dstrainer import Callback
+from dstrainer.checkpoint.originals import restore_masters
+from dstrainer.checkpoint.transformers_originals import find_originals
 from dstrainer.cli import main
 from dstrainer.utils.seeding import seed_host
 from layouts import PRESETS
@@ -96,6 +98,15 @@ def test_models_whose_files_have_another_layout(job, tmp_path, name, preset):
     source = save_unround(model.transformer if name == "gpt2" else model, tmp_path / "model")
     train_here(job | {"task.model": source, "deepspeed": preset, "output_dir": tmp_path / "run"})
     assert_same_bits(loaded(tmp_path / "run" / "final"), loaded(source))
+
+
+def test_an_embedding_that_has_grown_keeps_its_exact_rows(job):
+    model = transformers.AutoModelForCausalLM.from_pretrained(job["task.model"], dtype=torch.bfloat16)
+    embedding = model.resize_token_embeddings(128, mean_resizing=False).weight
+    masters = embedding.detach().float()
+    restore_masters(masters.view(-1), 0, dict(find_originals(model, torch.bfloat16))[embedding], torch.bfloat16)
+    assert_same_bits(masters[:97], loaded(job["task.model"])["model.embed_tokens.weight"])
+    assert_same_bits(masters[97:], embedding[97:].detach().float())
 
 
 def test_an_fp16_model_in_a_bf16_run(job, tmp_path):

@@ -1,0 +1,126 @@
+"""Take the frozen tensors that a LoRA's checkpoint lacks from --base_model. A QLoRA stores no quantized weight."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dstrainer.checkpoint.conversion.lazy import LazyTensor
+from dstrainer.checkpoint.conversion.naming import Naming
+from dstrainer.checkpoint.formats.hf_files import CONFIG, json_bytes, parse_object
+from dstrainer.checkpoint.formats.peft_names import COPIED_TENSOR, LORA_TENSOR, PREFIX, base_name
+from dstrainer.checkpoint.formats.plain_weights import open_weights
+from dstrainer.checkpoint.source import Source
+from dstrainer.errors import UserError
+from dstrainer.export.saved_naming import skeleton_of
+from dstrainer.export.select_networks import Network
+from dstrainer.tensors.info import TensorInfo
+from dstrainer.tensors.keys import DEFAULT_NETWORK, split_key, tensor_key
+
+# No network of a task can have this name.
+_BASE_NETWORK = ""
+_QUANTIZATION = "quantization_config"
+_COMPARED_ELEMENTS = 4096
+
+
+def with_base_model(network: Network, folder: Path) -> Network:
+    """The network with every tensor of its model. Its own tensors and files come before the base model's."""
+    base = open_weights(folder) if folder.is_dir() else None
+    assets = base.assets(DEFAULT_NETWORK) if base else {}
+    if base is None or CONFIG not in assets:
+        raise UserError(f"--base_model {folder} is not a folder with a model's weights and {CONFIG}. Name one that is.")
+    if _QUANTIZATION in parse_object(assets[CONFIG], folder / CONFIG):
+        raise UserError(f"--base_model {folder} is quantized. Name the model's 16- or 32-bit weights.")
+    if CONFIG in network.assets:
+        assets = {CONFIG: json_bytes({name: value for name, value in network.config.items() if name != _QUANTIZATION})}
+        assets = network.assets | assets
+    else:
+        assets |= network.assets
+    completed = replace(network, assets=assets, file_names=base.file_names(DEFAULT_NETWORK))
+    skeleton = skeleton_of(completed)
+    if skeleton is None:
+        raise UserError(f"--base_model {folder} is not a model of transformers' own. Merge the adapter with peft.")
+    stored = {split_key(key)[1]: LazyTensor.in_source(base, key) for key in base.tensors}
+    loaded = Naming(skeleton).loaded(stored)
+    _check_same_model(network, loaded, skeleton, folder)
+    return _with_lacking_tensors(completed, base, loaded, skeleton)
+
+
+def _check_same_model(network: Network, loaded: dict[str, LazyTensor], skeleton: Any, folder: Path) -> None:
+    """Refuse a base whose tensors are not the frozen ones that the source does hold."""
+    shapes = {name: tensor.shape for name, tensor in skeleton.state_dict().items()}
+    knows_roles = any(network.info(name).role == "trained" for name in network.keys)
+    for name, key in network.keys.items():
+        own = LazyTensor.in_source(network.source, key)
+        plain = base_name(COPIED_TENSOR.sub(r"\1.\3", name))
+        if COPIED_TENSOR.fullmatch(name) and shapes.get(plain, own.shape) != own.shape:
+            raise UserError(
+                f"{network.source.path} has {plain} in another shape than its {CONFIG} says, as after adding tokens. "
+                "Export the run's checkpoint, which has the trained model's config."
+            )
+        if knows_roles and network.info(name).role == "frozen" and plain in loaded and _differ(own, loaded[plain]):
+            raise UserError(
+                f"--base_model {folder} is not the model that {network.source.path} was trained on: its {plain} has "
+                "other values. Name that model."
+            )
+
+
+def _differ(first: LazyTensor, second: LazyTensor) -> bool:
+    """Whether they begin with values that differ by more than a rounding to 16 bits."""
+    count = min(_COMPARED_ELEMENTS, first.numel, second.numel)
+    return not torch.allclose(first.read(0, count).float(), second.read(0, count).float(), rtol=2**-7, atol=1e-7)
+
+
+def _with_lacking_tensors(network: Network, base: Source, loaded: dict[str, LazyTensor], skeleton: Any) -> Network:
+    present = set(map(base_name, network.keys))
+    adapted = {base_name(match[1] + ".") for match in map(LORA_TENSOR.fullmatch, network.keys) if match}
+    names_by_tensor: dict[Any, list[str]] = {}
+    for name, tensor in skeleton.state_dict(keep_vars=True).items():
+        names_by_tensor.setdefault(tensor, []).append(name)
+    keys = dict(network.keys)
+    added = {}
+    for tensor, names in names_by_tensor.items():
+        lacking = [name for name in names if name not in present]
+        found = [name for name in names if name in loaded and loaded[name].shape == tensor.shape]
+        if lacking and not found:
+            raise UserError(
+                f"--base_model {base.path} has no {lacking[0]} of shape {tuple(tensor.shape)}, which "
+                f"{network.source.path} lacks. Name the model that it was trained on."
+            )
+        for name in lacking:
+            key = tensor_key(_BASE_NETWORK, found[0])
+            added[key] = loaded[found[0]]
+            module, _, own = name.rpartition(".")
+            wrapper = ".base_layer" if f"{module}." in adapted else ""
+            keys[f"{PREFIX}{module}{wrapper}.{own}"] = key
+    infos = {key: TensorInfo(tensor.shape, tensor.dtype, "frozen") for key, tensor in added.items()}
+    own_source = network.source
+    source = _Completed(
+        path=own_source.path,
+        format=own_source.format,
+        tensors=own_source.tensors | infos,
+        own=own_source,
+        base=base,
+        added=added,
+    )
+    return replace(network, source=source, keys=keys)
+
+
+@dataclass(kw_only=True)
+class _Completed(Source):
+    own: Source
+    base: Source
+    added: dict[str, LazyTensor]
+
+    def read(self, key: str, start: int, stop: int, *, ema: bool = False) -> torch.Tensor:
+        if key in self.added:
+            return self.added[key].read(start, stop)
+        return self.own.read(key, start, stop, ema=ema)
+
+    def files(self) -> list[Path]:
+        return self.own.files() + self.base.files()
+
+    def verify(self) -> None:
+        self.own.verify()
+        self.base.verify()
