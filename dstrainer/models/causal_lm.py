@@ -30,6 +30,7 @@ from dstrainer.errors import UserError
 from dstrainer.models.dropped_tensors import dropped_tensors
 from dstrainer.models.multimodal import freeze_towers, is_in_tower, is_multimodal
 from dstrainer.models.pretrained_files import Component
+from dstrainer.models.quantization import Quantization
 from dstrainer.models.sharded_loading import from_pretrained, move_unless_sharded
 from dstrainer.utils.hub_kernels import require_opt_in
 from dstrainer.utils.text import abridged
@@ -74,6 +75,8 @@ class PretrainedLM:
         self._trust_remote_code = trust_remote_code
         self._hub_options = {"revision": revision, "trust_remote_code": trust_remote_code}
         self._text_only = text_only
+        self._quantize = quantize
+        self._has_lora = has_lora
         self._attention = attention
         self._attention_options = _attention_options(attention)
         self._tokenizer_as_loaded: tuple[int, Any] | None = None
@@ -106,20 +109,26 @@ class PretrainedLM:
                 stated.append(read_object(Path(file)).get("eos_token_id"))
         for config in (self.config, self.config.get_text_config()):
             stated.append(getattr(config, "eos_token_id", None))
-        ids = []
+        ids: list[Any] = []
         for value in stated:
             ids += value if isinstance(value, list) else [value]
         return [each for each in dict.fromkeys(ids) if isinstance(each, int)]
 
     def load_model(self, context: BuildContext) -> Any:
-        self._component.require_unquantized(getattr(self.config, "quantization_config", None))
+        quantization = Quantization(self._component, self.config, self._quantize, has_lora=self._has_lora)
         if context.shapes_only:
-            return self.build_without_weights(context.dtype)
+            model = self.build_without_weights(context.dtype)
+            quantization.mark_without_weights(model)
+            return model
+        options = quantization.loading_options(context.dtype, context.device)
         with context.loading():
-            return move_unless_sharded(self._load_weights(context.dtype), context.device)
+            model = self._load_weights(dtype=context.dtype, **options)
+            self._warn_of_dropped_tensors(model, was_dequantized=quantization.dequantizes)
+            quantization.prepare_loaded(model, context.dtype)
+            return model if quantization.keeps_quantized else move_unless_sharded(model, context.device)
 
     def build_without_weights(self, dtype: torch.dtype) -> Any:
-        """The model that `load_model` gives, from its config alone and on the default device."""
+        """The model that `load_model` gives, from its config alone, unquantized and on the default device."""
         # transformers writes the dtype and the attention implementation into the config that it is given.
         config = copy.deepcopy(self.config)
         options = {"dtype": dtype, **self._attention_options}
@@ -146,8 +155,8 @@ class PretrainedLM:
             return None
         return getattr(self.config, "auto_map", {}).get(auto_class.__name__)
 
-    def _load_weights(self, dtype: torch.dtype) -> Any:
-        options = {"dtype": dtype, **self._attention_options, **self._hub_options}
+    def _load_weights(self, **options: Any) -> Any:
+        options |= self._attention_options | self._hub_options
         with self._component.loading("weights"), self._explaining_attention():
             model, lacking = from_pretrained(self._auto_class, self._name, **options)
         # transformers 5.17 takes a kernel for loaded once it has been refused, as it is during the memory estimate.
@@ -159,13 +168,12 @@ class PretrainedLM:
             logger.warning("%s lacks %s, so only its text model is loaded.", self._component, abridged(lacking))
             self._text_only = True
             del model
-            return self._load_weights(dtype)
+            return self._load_weights(**options)
         if lacking:
             raise UserError(
                 f"{self._component} has no weights of the right shape for {len(lacking)} tensor(s) of "
                 f"{type(model).__name__}, such as {lacking[0]}. Give a complete model that fits its config.json."
             )
-        self._warn_of_dropped_tensors(model)
         return model
 
     def _has_text_class(self) -> bool:
@@ -192,8 +200,8 @@ class PretrainedLM:
                 f"install what it needs. transformers says: {reason[:400]}"
             ) from None
 
-    def _warn_of_dropped_tensors(self, model: Any) -> None:
-        if dropped := dropped_tensors(model, self._weight_files()):
+    def _warn_of_dropped_tensors(self, model: Any, *, was_dequantized: bool) -> None:
+        if dropped := dropped_tensors(model, self._weight_files(), was_dequantized=was_dequantized):
             logger.warning(
                 "%s has %d tensor(s) that %s has no place for, so checkpoints and exports will lack them: %s.",
                 self._component,
@@ -235,6 +243,8 @@ class PretrainedLM:
         """The config and a digest of the weights, wherever they lie. Call it after loading has downloaded them."""
         config = json.loads(self._config_file().read_text(encoding="utf-8"))
         settings = {key: value for key, value in config.items() if key not in _CONFIG_KEYS_OUTSIDE_IDENTITY}
+        if self._quantize:
+            settings["quantize"] = self._quantize
         return settings | {"weights_digest": _sampled_digest(self._weight_files())}
 
     def _config_file(self) -> Path:

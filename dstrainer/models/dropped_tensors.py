@@ -13,9 +13,11 @@ from transformers.modeling_utils import load_state_dict
 
 # Masks and tables that older releases stored, and that the config gives again.
 _RECOMPUTED = re.compile(r"(inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias)$")
+# The parts of a quantized weight, which loading has multiplied out.
+_QUANTIZED_PART = re.compile(r"_(blocks|packed|scales?|scale_inv|zero_point|shape|g_idx)$")
 
 
-def dropped_tensors(model: Any, files: list[Path]) -> list[str]:
+def dropped_tensors(model: Any, files: list[Path], *, was_dequantized: bool) -> list[str]:
     """The stored names that transformers' renaming does not turn into a name of the loaded model."""
     transforms = get_model_conversion_mapping(model, hf_quantizer=getattr(model, "hf_quantizer", None))
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
@@ -24,7 +26,9 @@ def dropped_tensors(model: Any, files: list[Path]) -> list[str]:
     dropped = []
     for file in files:
         for stored in load_state_dict(file, map_location="meta"):
+            if _RECOMPUTED.search(stored) or (was_dequantized and _QUANTIZED_PART.search(stored)):
+                continue
             renamed, _ = rename_source_key(stored, renamings, converters, model.base_model_prefix, loaded)
-            if renamed not in loaded and stored not in loaded and not _RECOMPUTED.search(stored):
+            if renamed not in loaded and stored not in loaded:
                 dropped.append(stored)
     return sorted(dropped)

@@ -9,6 +9,7 @@ from dstrainer.errors import UserError
 from dstrainer.models.fused_experts import fused_experts
 from dstrainer.models.lora_options import Lora
 from dstrainer.models.multimodal import is_in_tower, tower_names
+from dstrainer.tensors.quantized import quantized_weights
 from dstrainer.utils.seeding import seed_host_and_device
 
 
@@ -66,7 +67,7 @@ def _tower_pattern(model: nn.Module) -> str | None:
 def _split_targets(model: nn.Module, targets: list[str]) -> tuple[list[str], list[str]]:
     """The targets that name modules, and those that name fused experts, which peft takes as parameters.
 
-    peft itself adds the experts of the models that it knows to a name that both have, such as `down_proj`.
+    A name that both have, such as `down_proj`, counts as a module's. For some models peft adds the experts to it.
     """
     names = _module_names(model)
     modules = [target for target in targets if _ends_any(target, names)]
@@ -80,6 +81,14 @@ def _check_names(model: nn.Module, options: Lora) -> None:
         _check_name(wanted, modules + _fused_expert_names(model))
     for wanted in options.modules_to_save:
         _check_name(wanted, modules)
+    for name, module in model.named_modules():
+        # As peft matches them.
+        is_saved = name.endswith(tuple(options.modules_to_save))
+        if is_saved and quantized_weights(module):
+            raise UserError(
+                f"--task.lora.modules_to_save: {name} is quantized, so it cannot be trained in full. Adapt it with "
+                "--task.lora.target_modules, or train without quantizing."
+            )
 
 
 def _check_name(wanted: str, names: list[str]) -> None:

@@ -11,7 +11,7 @@ class Lora:
         rank: The adapter's rank; 0 trains every weight instead.
         alpha: The adapter is scaled by alpha / rank; twice the rank by default.
         dropout: Dropout on the adapter's input.
-        target_modules: Names of the modules to adapt; by default every linear layer but the head.
+        target_modules: Names of the modules or fused experts to adapt; by default every linear layer but the head.
         modules_to_save: Names of modules to train in full beside the adapter, such as `[lm_head]`.
     """
 

@@ -121,12 +121,9 @@ class Component:
     @cached_property
     def config(self) -> dict[str, Any]:
         config = self.read_json(CONFIG)
-        self.require_unquantized(config.get("quantization_config"))
-        return config
-
-    def require_unquantized(self, quantization_config: object) -> None:
-        if quantization_config:
+        if config.get("quantization_config"):
             raise UserError(f"{self} is quantised. Give the model's 16- or 32-bit weights.")
+        return config
 
     def config_of(self, class_name: str) -> dict[str, Any]:
         """The config, which must be that of the diffusers class with this name."""

@@ -78,6 +78,7 @@ def _timeline(
         inventory.numels(trained=True),
         inventory.numels(trained=False),
         inventory.largest_module,
+        inventory.quantized_bytes,
     )
     process = held(HOST, process=layout.process_bytes)
     resident = process + _resident(zero, inventory)
@@ -85,8 +86,11 @@ def _timeline(
     scratch = held(zero.optimizer_place, temporaries=scratch_bytes)
 
     timeline = [("start-up", process + parts) for parts in zero.start_up()]
+    # A quantized layer computes with a plain copy of its weight.
+    largest_quantized = max((parameter.numel for parameter in inventory.quantized), default=0)
+    dequantized = held(DEVICE, temporaries=zero.width * largest_quantized)
     for stretches in passes:
-        timeline += [("passes", resident + parts) for parts in zero.passes(stretches)]
+        timeline += [("passes", resident + dequantized + parts) for parts in zero.passes(stretches)]
     timeline += [("update", resident + parts) for parts in zero.update(scratch)]
     if layout.on_cpu:
         return [(phase, _all_on_host(parts)) for phase, parts in timeline]
@@ -157,7 +161,7 @@ def _free_beside_shards(settings: Settings, inventory: Inventory, layout: Layout
     """The device's free memory once ZeRO-3 has loaded the weights, which is when a run chooses its gather limits."""
     if layout.device_bytes is None:
         return None
-    weights = settings.dtype.itemsize * inventory.numel
+    weights = inventory.weight_bytes(settings.dtype)
     shards = 0 if settings.offloads("param") else weights // layout.ranks
     return max(0, layout.device_bytes - shards)
 

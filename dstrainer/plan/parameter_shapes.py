@@ -12,6 +12,7 @@ from dstrainer.api.task import BuildContext, Task
 from dstrainer.config import TrainConfig
 from dstrainer.errors import UserError
 from dstrainer.tensors.keys import split_key
+from dstrainer.tensors.quantized import quantized_weights, require_layout_for
 from dstrainer.zero.build_networks import checked_networks, full_shape, model_size
 from dstrainer.zero.config.settings import ModelSize, Settings
 from dstrainer.zero.task_module import TaskModule
@@ -22,6 +23,8 @@ class ParameterShape:
     network: str
     shape: tuple[int, ...]
     trained: bool
+    # What it takes with its scales, if it is quantized.
+    quantized_bytes: int = 0
 
     @property
     def numel(self) -> int:
@@ -45,20 +48,27 @@ class Inventory:
         return [parameter for parameter in self.parameters.values() if parameter.trained]
 
     @property
-    def numel(self) -> int:
-        """The number of elements, trained and frozen."""
-        return sum(parameter.numel for parameter in self.parameters.values())
+    def quantized(self) -> list[ParameterShape]:
+        return [parameter for parameter in self.parameters.values() if parameter.quantized_bytes]
+
+    @property
+    def quantized_bytes(self) -> int:
+        return sum(parameter.quantized_bytes for parameter in self.parameters.values())
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        """The size of all weights, trained and frozen, in a run of that precision."""
+        return dtype.itemsize * (self.count(trained=True) + self.count(trained=False)) + self.quantized_bytes
 
     def numels(self, *, trained: bool, network: str | None = None) -> list[int]:
-        """The size of each trained or each frozen parameter, of one network or of all."""
+        """The size of each trained or each frozen parameter that is not quantized, of one network or of all."""
         sizes = []
         for parameter in self.parameters.values():
-            if parameter.trained == trained and network in (None, parameter.network):
+            if parameter.trained == trained and network in (None, parameter.network) and not parameter.quantized_bytes:
                 sizes.append(parameter.numel)
         return sizes
 
     def count(self, *, trained: bool, network: str | None = None) -> int:
-        """The number of trained or of frozen elements, in one network or in all."""
+        """The number of trained or of frozen elements that are not quantized, in one network or in all."""
         return sum(self.numels(trained=trained, network=network))
 
 
@@ -75,6 +85,7 @@ def build_on_meta_device(task: Task, settings: Settings) -> tuple[dict[str, nn.M
     try:
         with context.device:
             networks = checked_networks(task, task.build_networks(context))
+            require_layout_for(networks.values(), settings.stage)
             return networks, int(task.other_device_bytes(context))
     except (RuntimeError, ValueError) as error:
         raise UserError(
@@ -95,11 +106,15 @@ def take_inventory(
     """List the networks' parameters without changing them. The networks may be real ones too, sharded or not."""
     module = TaskModule(task, networks)
     groups = module.group_settings(config.optimizer.groups)
+    quantized = quantized_weights(module)
     shapes = {}
     for key, (parameter, _) in module.keyed_parameters().items():
         network = split_key(key)[0]
         trained = parameter.requires_grad and not groups[key].frozen
-        shapes[key] = ParameterShape(network, full_shape(parameter), trained)
+        if weight := quantized.get(parameter):
+            shapes[key] = ParameterShape(network, weight.shape, trained=False, quantized_bytes=weight.nbytes)
+        else:
+            shapes[key] = ParameterShape(network, full_shape(parameter), trained)
     if not any(shape.trained for shape in shapes.values()):
         raise UserError("There is nothing to plan: the task or --optimizer.groups freezes every parameter.")
     return Inventory(

@@ -10,6 +10,7 @@ from dstrainer.plan.estimate import Estimate, Layout, estimate_memory
 from dstrainer.plan.parameter_shapes import Inventory, build_on_meta_device, first_line, take_inventory
 from dstrainer.plan.state_sizes import network_backend
 from dstrainer.plan.trace_activations import trace_passes
+from dstrainer.tensors.quantized import can_shard
 from dstrainer.utils.host_memory import resident_bytes
 from dstrainer.zero import accelerator
 from dstrainer.zero.config.resolve import resolve_settings
@@ -86,7 +87,8 @@ def make_plan(task: Task, config: TrainConfig, hardware: Hardware) -> Plan:
     if hardware.device_memory or hardware.host_memory:
         for name in _candidate_presets(settings, networks, on_cpu=on_cpu):
             under_preset = resolve_settings(replace(settings.config, deepspeed=name), hardware.ranks, precisions)
-            presets[name] = estimate_memory(under_preset, inventory, layout, passes)
+            if under_preset.stage < 3 or can_shard(networks.values()):
+                presets[name] = estimate_memory(under_preset, inventory, layout, passes)
     estimate = estimate_memory(settings, inventory, layout, passes)
     return Plan(hardware, layout, settings, inventory, estimate, trace_problem, presets)
 

@@ -83,6 +83,10 @@ def _parameter_counts(inventory: Inventory) -> dict[str, dict[str, int]]:
             "trained": inventory.count(trained=True, network=name),
             "frozen": inventory.count(trained=False, network=name),
         }
+        quantized = sum(parameter.numel for parameter in inventory.quantized if parameter.network == name)
+        if quantized:
+            counts[name]["frozen"] += quantized
+            counts[name]["quantized"] = quantized
     return counts
 
 
@@ -124,12 +128,16 @@ def _launcher_words(layout: Layout) -> list[str]:
     return [*words, "--num_gpus", str(layout.ranks_per_node), "--module"]
 
 
+def _counts_as_text(counts: dict[str, int]) -> str:
+    text = f"{counts['trained']:,} trained and {counts['frozen']:,} frozen parameters"
+    if "quantized" in counts:
+        text += f", {counts['quantized']:,} of them quantized"
+    return text
+
+
 def as_text(plan: dict[str, Any]) -> str:
     """Lay out the result of `describe` for a terminal."""
-    rows = {
-        f"network {name}": f"{counts['trained']:,} trained and {counts['frozen']:,} frozen parameters"
-        for name, counts in plan["networks"].items()
-    }
+    rows = {f"network {name}": _counts_as_text(counts) for name, counts in plan["networks"].items()}
     rows["layout"] = (
         f"{plan['deepspeed']} in {plan['precision']} on {plan['ranks']} {plan['accelerator']} rank(s), "
         f"{plan['ranks_per_node']} a node"

@@ -74,12 +74,11 @@ def warn_unless_it_fits(
 def minimum_memory(settings: Settings, inventory: Inventory, layout: Layout) -> tuple[int, int]:
     """The least bytes that the run needs in the host memory of rank 0's node, and on one device."""
     config = settings.config
-    width = settings.dtype.itemsize
     weight_shards = layout.ranks if settings.stage == 3 else 1
     state_shards = layout.ranks if settings.stage else 1
 
     # What one rank holds.
-    weights = width * inventory.numel // weight_shards
+    weights = inventory.weight_bytes(settings.dtype) // weight_shards
     moments = sum(moment_bytes(settings, parameter) for parameter in inventory.trained)
     state = (_master_and_gradient_bytes(settings) * inventory.count(trained=True) + moments) // state_shards
     host = layout.process_bytes * (1 + config.loader_workers)

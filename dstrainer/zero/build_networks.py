@@ -111,6 +111,14 @@ def cast_and_place(root: nn.Module, dtype: torch.dtype) -> None:
                 setattr(module, name, buffer.to(device(), buffer_dtype))
 
 
+def gather_adapted_experts_whole(root: nn.Module) -> None:
+    """Have ZeRO-3 gather a LoRA on fused experts together with them, as one leaf module.
+
+    peft reads the factors without calling their modules, and takes the experts' weight out of its module meanwhile.
+    """
+    deepspeed.utils.set_z3_leaf_modules(root, ["ParamWrapper"], raise_if_not_found=False)
+
+
 def full_shape(parameter: nn.Parameter) -> tuple[int, ...]:
     """The parameter's shape, also while ZeRO-3 holds it in shards."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))

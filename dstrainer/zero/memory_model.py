@@ -56,6 +56,8 @@ class Footprint:
     trained: Sequence[int]
     frozen: Sequence[int]
     largest_module: int
+    # Of the frozen weights that are quantized, which `frozen` leaves out.
+    quantized_bytes: int = 0
 
     def __post_init__(self) -> None:
         config = self.settings.deepspeed
@@ -75,7 +77,7 @@ class Footprint:
         self.bucket = self.zero.reduce_bucket_size
         # What a 16-bit tensor's fp32 copy takes. In fp32 there is no copy.
         self.twin_width = FP32 if self.width < FP32 else 0
-        self.weights = self.width * (self.total + sum(self.frozen))
+        self.weights = self.width * (self.total + sum(self.frozen)) + self.quantized_bytes
 
     def fragment(self, numel: int) -> int:
         """The most that one rank updates of a parameter."""

@@ -9,9 +9,10 @@ from torch import nn
 from dstrainer.api.task import Task
 from dstrainer.errors import UserError
 from dstrainer.tensors.keys import split_key
+from dstrainer.tensors.quantized import quantized_weights
 from dstrainer.zero.activation_checkpointing import enable_recomputation
 from dstrainer.zero.block_compile import compile_blocks, make_compiler
-from dstrainer.zero.build_networks import cast_and_place
+from dstrainer.zero.build_networks import cast_and_place, gather_adapted_experts_whole
 from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.eval_mode import in_eval_mode
 from dstrainer.zero.task_module import TaskModule
@@ -24,12 +25,14 @@ class Networks:
         config = settings.config
         self.by_name = dict(built)
         self.module = TaskModule(task, built)
-        # Each parameter under its first key, and the other keys that it is tied to.
+        # Each parameter under its first key, and the other keys that it is tied to. Quantized ones are never stored.
         self.parameters: dict[str, nn.Parameter] = {}
         self.aliases: dict[str, tuple[str, ...]] = {}
+        quantized = quantized_weights(self.module)
         for key, (parameter, aliases) in self.module.keyed_parameters().items():
-            self.parameters[key] = parameter
-            self.aliases[key] = aliases
+            if parameter not in quantized:
+                self.parameters[key] = parameter
+                self.aliases[key] = aliases
 
         self.groups = self.module.group_settings(config.optimizer.groups)
         for key, parameter in self.parameters.items():
@@ -49,6 +52,8 @@ class Networks:
         for name, network in built.items():
             network.train(name in self.trained)
         cast_and_place(self.module, settings.dtype)
+        if settings.stage == 3:
+            gather_adapted_experts_whole(self.module)
         compiler = make_compiler(config.compile_backend) if config.compile else None
         if compiler:
             compile_blocks(built.values(), compiler)
