@@ -18,6 +18,7 @@ from dstrainer.data.text.chat.reasoning import ThinkBlock
 from dstrainer.data.text.chat.template import Message
 
 _TESTED_AT_AN_END = re.compile(r"""\.(?:starts|ends)with\(\s*['"]([^'"]+)['"]""")
+_CHAT = (ASKS, ANSWERS, ASKS_AGAIN)
 
 
 class ControlTokens:
@@ -27,26 +28,14 @@ class ControlTokens:
         source = probe.template.source
         tokenizer = probe.template.tokenizer
         named = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token} - {None}
-        reserved = {*named, *stop_tokens}
-
-        def tokens_in(text: str) -> set[str]:
-            # A user may add a word or a sign that the template happens to use.
-            return {token for token in probe.template.added_token.findall(text) if _is_markup(token)}
-
-        chat = probe.render(ASKS, ANSWERS, ASKS_AGAIN, prompt=True)
-        instructed = probe.render(INSTRUCTS, ASKS, ANSWERS, ASKS_AGAIN, prompt=True) or chat
-        in_default_system_message = tokens_in(chat) - tokens_in(instructed)
-        control = reserved | tokens_in(instructed) | tokens_in(probe.render(ASKS, CALLS, RETURNS))
-        control = (control | tokens_in(source)) - (in_default_system_message - reserved)
         # Templates cut a message at a think tag, whether or not that is a token.
-        control |= {tag for tag in think.tags if tag in source}
+        think_tags = {tag for tag in think.tags if tag in source}
+        always = {*named, *stop_tokens, *think_tags, *_tokens_in(probe, "".join(think_tags))}
+
+        control = always | _written_by_template(probe)
         self.everywhere = _pattern(control)
-
-        in_calls = tokens_in(probe.render(ASKS, CALLS).partition(QUESTION)[2])
-        call_markup = in_calls - tokens_in(chat.partition(QUESTION)[2]) - reserved - set(think.tags)
-        self._in_answers = _pattern(control - call_markup)
-
-        self._wrappers = tuple(control.intersection(_TESTED_AT_AN_END.findall(source)) - reserved - set(think.tags))
+        self._in_answers = _pattern(control - (_written_by_model(probe) - always))
+        self._wrappers = tuple(control.intersection(_TESTED_AT_AN_END.findall(source)) - always)
         self._in_wrapped = _pattern(control.difference(self._wrappers))
 
     def in_content(self, message: Message) -> re.Pattern[str]:
@@ -59,8 +48,32 @@ class ControlTokens:
         return self.everywhere
 
 
-def _is_markup(token: str) -> bool:
-    return len(token) > 1 and not token.strip().replace("_", "").isalnum()
+def _written_by_template(probe: Probe) -> set[str]:
+    """Its tokens, but for those that its system prompt only talks about, as in "Put the result in <answer> tags"."""
+    default = probe.render(*_CHAT, prompt=True)
+    instructed = probe.render(INSTRUCTS, *_CHAT, prompt=True) or default
+    talked_about = _tokens_in(probe, default) - _tokens_in(probe, instructed)
+    preamble, _, turns = instructed.partition(QUESTION)
+    for token in _tokens_in(probe, preamble):
+        if re.search(rf"\w {re.escape(token)}", preamble):
+            talked_about |= {token, f"{token[0]}/{token[1:]}"}
+    turns += probe.render(ASKS, CALLS, RETURNS).partition(QUESTION)[2]
+    return (_tokens_in(probe, probe.template.source + instructed) - talked_about) | _tokens_in(probe, turns)
+
+
+def _written_by_model(probe: Probe) -> set[str]:
+    """The tokens in a tool call, and those with which a prompt starts the answer. None of them parts two turns."""
+    inside = probe.render(ASKS, CALLS).partition(QUESTION)[2] + probe.render(ASKS, prompt=True).partition(QUESTION)[2]
+    return _tokens_in(probe, inside) - _tokens_in(probe, probe.render(*_CHAT).partition(QUESTION)[2])
+
+
+def _tokens_in(probe: Probe, text: str) -> set[str]:
+    """The added tokens in a text. A user may also add a word or a sign that the template happens to use."""
+    tokens = set()
+    for token in probe.template.added_token.findall(text):
+        if len(token) > 1 and not token.strip().replace("_", "").isalnum():
+            tokens.add(token)
+    return tokens
 
 
 def _pattern(tokens: set[str]) -> re.Pattern[str]:

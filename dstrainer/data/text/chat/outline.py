@@ -20,8 +20,10 @@ from dstrainer.data.text.records import RowError
 _PLACEHOLDER = re.compile("\ufdd2([0-9]+)\ufdd3")
 # The strings that a template looks for, such as "/no_think".
 _TESTED = re.compile(r"""(['"])([^'"\n]+)\1\s+(?:not\s+)?in\b|\.(?:starts|ends)with\(\s*(['"])([^'"\n]+)\3""")
-# Keys that say which turns carry loss. Others, such as an id, would give each chat an outline of its own.
-_PLAIN_KEYS = frozenset({"role", "content", "weight", "train"})
+# Other keys, such as an id, would give each chat an outline of its own.
+_PLAIN_KEYS = frozenset({"role", "content", "weight"})
+# Longer chats seldom share a shape, and their outlines would fill the memory.
+_MAX_MESSAGES = 200
 
 
 class _Outline(NamedTuple):
@@ -37,29 +39,28 @@ class Outlines:
     def __init__(self, probe: Probe, make_samples: Callable[[list[Message], list[int]], list[SampleText]]) -> None:
         self._probe = probe
         self._make_samples = make_samples
-        self._outline = lru_cache(maxsize=512)(self._make_outline)
+        self._outline = lru_cache(maxsize=256)(self._make_outline)
+        self._treatment = lru_cache(maxsize=1024)(self._find_treatment)
         tested = [match[2] or match[4] for match in _TESTED.finditer(probe.template.source)]
         # An identifier is a key, as in `'tool_calls' in message`.
         self._tested = re.compile(any_of(text for text in tested if not text.isidentifier()))
 
     def fill(self, turns: list[Turn], trained: list[int]) -> list[SampleText] | None:
         """The chat's samples, or None if it has to go the slow way."""
-        if not all(map(self._is_plain, turns)):
+        if len(turns) > _MAX_MESSAGES or not all(map(self._is_plain, turns)):
             return None
         messages = [turn.message for turn in turns]
         shape = json.dumps([message | {"content": ""} for message in messages], default=str)
-        outline = self._outline(shape, tuple(trained), "")
+        outline = self._outline(shape, tuple(trained))
         if outline is None:
             return None
         contents = [message["content"] for message in messages]
-        stripped = [content.strip() for content in contents]
-        if contents != stripped:
-            # A template must keep the spaces around a message everywhere, or nowhere.
-            padded = self._outline(shape, tuple(trained), " \n ")
-            if padded == outline:
-                contents = stripped
-            elif padded != _pad(outline, " \n ", len(contents)):
-                return None
+        # A template must keep the spaces around a message everywhere, or nowhere.
+        treatments = {self._treatment(shape, tuple(trained), space) for space in _outer_spaces(contents)}
+        if treatments == {"strips"}:
+            contents = [content.strip() for content in contents]
+        elif treatments - {"keeps"}:
+            return None
         if self._probe.render(*messages) != outline.whole.format(*contents):
             return None
         return _format(outline.samples, contents)
@@ -70,10 +71,20 @@ class Outlines:
             return False
         return bool(content.strip()) and not self._tested.search(content)
 
-    def _make_outline(self, shape: str, trained: tuple[int, ...], padding: str) -> _Outline | None:
+    def _find_treatment(self, shape: str, trained: tuple[int, ...], space: str) -> str:
+        """What the template does with this space at the ends of messages: "keeps", "strips" or "varies"."""
+        outline = self._outline(shape, trained)
+        padded = self._make_outline(shape, trained, space)
+        if padded == outline:
+            return "strips"
+        if outline and padded == _pad(outline, space, len(json.loads(shape))):
+            return "keeps"
+        return "varies"
+
+    def _make_outline(self, shape: str, trained: tuple[int, ...], padding: str = "") -> _Outline | None:
         messages = json.loads(shape)
         for index, message in enumerate(messages):
-            message["content"] = f"{padding}\ufdd2{index}\ufdd3{padding}"
+            message["content"] = _placeholder(index, padding)
         try:
             samples = self._make_samples(messages, list(trained))
         except RowError:
@@ -84,12 +95,23 @@ class Outlines:
         return _Outline(_as_format(whole), [list(map(_as_format, sample)) for sample in samples])
 
 
+def _placeholder(index: int, padding: str) -> str:
+    return f"{padding}\ufdd2{index}\ufdd3{padding}"
+
+
+def _outer_spaces(contents: list[str]) -> set[str]:
+    spaces: set[str] = set()
+    for content in contents:
+        spaces.update(content[: len(content) - len(content.lstrip())], content[len(content.rstrip()) :])
+    return spaces
+
+
 def _as_format(text: str) -> str:
     return _PLACEHOLDER.sub(r"{\1}", text.replace("{", "{{").replace("}", "}}"))
 
 
 def _pad(outline: _Outline, padding: str, count: int) -> _Outline:
-    contents = [f"{padding}\ufdd2{index}\ufdd3{padding}" for index in range(count)]
+    contents = [_placeholder(index, padding) for index in range(count)]
     samples = [list(map(_as_format, sample)) for sample in _format(outline.samples, contents)]
     return _Outline(_as_format(outline.whole.format(*contents)), samples)
 
