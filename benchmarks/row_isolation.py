@@ -106,6 +106,9 @@ def main():
             outcomes["refused as not causal"].append(model_type)
             continue
         verdict = "packed" if why_not_isolated(skeleton) is None else "not packed"
+        if verdict == "packed" and not isolated:
+            # Gemma 3n magnifies fp32's rounding.
+            isolated = is_isolated(model.double())
         outcomes[f"{verdict}, {'isolated' if isolated else 'not isolated'}"].append(model_type)
     for outcome, names in sorted(outcomes.items()):
         print(f"{outcome} ({len(names)}): {' '.join(names)}\n")
