@@ -3,7 +3,6 @@
 import codecs
 import io
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +17,7 @@ _TABLE_SUFFIXES = (".parquet", ".arrow")
 # Python decodes a buffer ahead of the line being read. Bad bytes become a lone surrogate, which no decoder gives
 # otherwise, and are reported when their own line comes up.
 _MARK_BAD_BYTES = "dstrainer.mark_bad_bytes"
-_NOT_TEXT = re.compile("[\0\ud800]")
+_NOT_TEXT = "\0\ud800"
 
 
 def _mark_bad_bytes(error: UnicodeError) -> tuple[str, int]:
@@ -94,8 +93,9 @@ def line_parts(path: Path, encoding: str | None, limit: int) -> Iterator[tuple[i
     try:
         with open_decompressed(path) as stream, _as_text(stream, encoding) as file:
             while part := file.readline(limit):
-                if bad := _NOT_TEXT.search(part):
-                    raise line_error(path, number, _describe_bad_character(bad[0], file.encoding))
+                for character in _NOT_TEXT:
+                    if character in part:
+                        raise line_error(path, number, _describe_bad_character(character, file.encoding))
                 if starts_line:
                     # Files joined with cat keep their byte order marks.
                     part = part.lstrip("\ufeff")

@@ -175,6 +175,8 @@ def test_cells_of_json_and_long_cells(tmp_path):
         ("text\nhello, world\n", "line 2: 2 cell.* under 1 column"),
         ("prompt,completion\na,b\nc", "line 3: 1 cell.* under 2 column"),
         ("text,Text\na,b\n", "line 1: the column text stands twice"),
+        ("prompt,completion\na,b\ncompletion,prompt\nb,a\n", "line 3: a second header"),
+        ("body\na\ntext\nb\n", "no header"),
         ("question,answer\na,b\n", "no header"),
         ("id,body\n1,a\n2,text\n3,b\n", "no header"),
         ("prompt,completion\n[{'role': 'user'}],[{'role': 'assistant'}]\n", "line 2: .*json.dumps"),

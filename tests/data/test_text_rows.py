@@ -133,6 +133,7 @@ REFUSED = [
     ({"messages": [ASKS | {"images": ["cat.jpg"]}]}, 'message 1 of "messages" has "images"'),
     ({"messages": [ASKS | {"content": [{"type": "image_url", "text": ""}]}]}, 'a part of type "image_url"'),
     (CHAT | {"label": False}, "keep only the good rows"),
+    ({"instruction": "Q", "output": "A", "kto_tag": False}, 'the "kto_tag" false'),
     ({"text": "a fine film", "label": 0}, 'remove_columns(["label"])'),
     ({"prompt": "Q", "chosen": "A", "rejected": "B"}, 'remove_columns(["chosen", "rejected"])'),
     (CHAT | {"train": False}, "Put that on its assistant messages"),

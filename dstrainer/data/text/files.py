@@ -47,6 +47,7 @@ def find_files(source: TextSource, option: str, *, for_validation: bool = False)
             root = Path(*takewhile(lambda part: not _is_glob(part), path.parts))
             files = _glob_files(request, root, str(path.relative_to(root)))
         elif hub.is_hub_name(request.name):
+            logger.info("%s: there is no %s here, so it is fetched from the Hugging Face hub.", option, request.name)
             root = hub.download(request)
             files = _folder_files(request, root)
         else:
@@ -116,7 +117,7 @@ def _folder_files(request: Request, folder: Path) -> list[Path]:
         if not taken:
             raise request.error(f"lacks the files of its split {split.name}. Save or copy the data set again.")
         return request.keep(taken, files, folder, "that are outside the split")
-    files = only_tables(request, folder, take_split(request, folder, files))
+    files = take_split(request, folder, only_tables(request, folder, files))
     warn_of_held_out_names(request, folder, files)
     return files
 

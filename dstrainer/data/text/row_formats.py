@@ -134,7 +134,7 @@ def _string(fields: dict[str, Any], key: str) -> str:
 
 
 def refuse_surrogates(text: str) -> None:
-    if half := _SURROGATE.search(text):
+    if not text.isascii() and (half := _SURROGATE.search(text)):
         raise RowError(f"the text has the lone surrogate {half[0]!a}, which is half a character. Remove it.")
 
 

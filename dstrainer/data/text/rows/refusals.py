@@ -8,6 +8,8 @@ from dstrainer.data.text.rows.values import is_absent
 
 _MEDIA_KINDS = ("image", "video", "audio")
 _MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "audio", "audios")
+# The second is LLaMA-Factory's.
+_LABEL_KEYS = ("label", "kto_tag")
 _TEXT_ONLY = "and CausalLM trains on text only"
 
 
@@ -18,12 +20,13 @@ def refuse_other_tasks(row: dict[str, Any]) -> None:
             f'the row has "{pair[0]}", so it is preference data, and CausalLM has no preference loss. To learn the '
             f'chosen answers, write them as "messages" or "completion", and {_drop(pair)}'
         )
-    if not is_absent(row.get("label")):
-        raise RowError(
-            f'the row has the "label" {shown(row["label"])}, which CausalLM would not learn or obey. If it rates the '
-            'answer, keep only the good rows. If it is a class to predict, write it as the "completion" of a "prompt". '
-            f"Then, or to learn the text alone, {_drop(['label'])}"
-        )
+    for key in _LABEL_KEYS:
+        if not is_absent(row.get(key)):
+            raise RowError(
+                f'the row has the "{key}" {shown(row[key])}, which CausalLM would not learn or obey. If it rates the '
+                'answer, keep only the good rows. If it is a class to predict, write it as the "completion" of a '
+                f'"prompt". Then, or to learn the text alone, {_drop([key])}'
+            )
 
 
 def refuse_media(fields: dict[str, Any], name: str) -> None:

@@ -21,6 +21,7 @@ from dstrainer.errors import UserError
 logger = logging.getLogger(__name__)
 
 _HEADER_SEARCH_LINES = 20
+_MAX_NAME_CHARS = 100
 _DELIMITERS = ",;\t|"
 _LIST_OF_MESSAGES = re.compile(r"""\[\s*(['"]?\{\s*["'](role|content|from)["'])""")
 _QUOTING = 'Put a cell in double quotes if it holds a delimiter, a line break or a ", and write that " as "".'
@@ -38,9 +39,14 @@ def read_delimited(path: Path, encoding: str | None, delimiter: str) -> Iterator
     if header is None:
         return
     names = header.names
+    repeated_headers = []
     for line, cells in _split_rows(path, encoding, header):
-        is_blank = not "".join(cells).strip()
-        if is_blank or _repeats_header(cells, names):
+        if not "".join(cells).strip():
+            continue
+        if _is_header(cells, names):
+            if list(map(column_name, cells)) != names:
+                raise line_error(path, line, "a second header has the columns in another order. Split the file here.")
+            repeated_headers.append(line)
             continue
         if any(cells[len(names) :]) or any(names[len(cells) :]):
             raise line_error(path, line, f"{len(cells)} cell(s) under {len(names)} column(s). {_QUOTING}")
@@ -48,6 +54,9 @@ def read_delimited(path: Path, encoding: str | None, delimiter: str) -> Iterator
             yield line, _as_row(names, cells)
         except RowError as error:
             raise line_error(path, line, error) from None
+    if repeated_headers:
+        message = "%s: passed over %d row(s) that repeat the header, the first on line %d."
+        logger.warning(message, path, len(repeated_headers), repeated_headers[0])
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[str]:
@@ -56,7 +65,7 @@ def _lines(path: Path, encoding: str | None) -> Iterator[str]:
 
 def _find_header(path: Path, encoding: str | None, first_delimiter: str) -> _Header | None:
     """The first line that names the columns of a layout, or None if the file is blank."""
-    skipped = []
+    skipped: list[str] = []
     for number, line in enumerate(_lines(path, encoding), start=1):
         if not line.strip():
             continue
@@ -81,7 +90,7 @@ def _check_header(path: Path, header: _Header, lines_above: list[str]) -> None:
     for line in lines_above:
         cells = next(csv.reader([line[:BLOCK_CHARS]], delimiter=header.delimiter))
         # A title is narrower than the table. Otherwise the header is only a row that has such a word.
-        if sum(map(bool, cells)) >= max(len(header.names), 2):
+        if sum(map(bool, cells)) >= len(header.names):
             raise _no_header_error(path, lines_above[0])
     if lines_above:
         logger.warning("%s: passed over what stands above the header on line %d.", path, header.line)
@@ -113,9 +122,9 @@ def _split_rows(path: Path, encoding: str | None, header: _Header) -> Iterator[t
         yield line, cells
 
 
-def _repeats_header(cells: list[str], names: list[str]) -> bool:
-    """Files joined with cat keep their headers."""
-    return all(len(cell) < 100 for cell in cells) and list(map(column_name, cells)) == names
+def _is_header(cells: list[str], names: list[str]) -> bool:
+    """Whether the cells are the names of the columns, in any order. Files joined with cat keep their headers."""
+    return all(len(cell) < _MAX_NAME_CHARS for cell in cells) and sorted(map(column_name, cells)) == sorted(names)
 
 
 def _as_row(names: list[str], cells: list[str]) -> dict[str, Any]:
