@@ -13,6 +13,7 @@ import torch
 
 from dstrainer.checkpoint.source import Source
 from dstrainer.errors import UserError
+from dstrainer.tensors.values import Values
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +51,11 @@ def unround(live: torch.Tensor, original: torch.Tensor, precision: torch.dtype) 
     return torch.where(original.to(precision) == live.to(precision), original, live.float())
 
 
-def restore_masters(masters: torch.Tensor, offset: int, original: Original, precision: torch.dtype) -> None:
+def restore_masters(masters: Values, offset: int, original: Original, precision: torch.dtype) -> None:
     """Unround master weights in place. They are the range of a parameter that begins at `offset`."""
-    for window in masters.split(_WINDOW):
-        live = window.cpu()
-        stored = original.read(offset, offset + len(window))
-        window.copy_(unround(live, stored, precision))
-        offset += len(window)
+    for start, stop in masters.ranges():
+        live = masters.read(start, stop).cpu()
+        masters.write(start, unround(live, original.read(offset + start, offset + stop), precision))
 
 
 @dataclass

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 # Left out of index.json while they are empty.
-_OPTIONAL = ("run_id", "origin", "frozen_digest", "optimizer", "other_groups", "unsaved_tensors")
+_OPTIONAL = ("run_id", "origin", "frozen_digest", "optimizer", "other_groups", "unsaved_tensors", "ties_to_even")
 
 
 @dataclass(kw_only=True)
@@ -45,6 +45,8 @@ class RunState:
     origin: str | None = None
     # A digest of the frozen weights as the ranks held them.
     frozen_digest: str | None = None
+    # Set by a run that began before --split_masters, and goes on rounding its bf16 weights as it did.
+    ties_to_even: bool = False
 
     # From a plain DeepSpeed run: the lr, betas, eps and weight_decay of its first group, and of the groups that differ.
     optimizer: dict[str, Any] = field(default_factory=dict)

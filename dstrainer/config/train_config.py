@@ -47,14 +47,20 @@ class TrainConfig:
         micro_batch_size: Samples in one forward pass on one rank; by default from the DeepSpeed file, or else 1.
         loader_workers: Processes on each rank that prepare batches; with 0 the rank does it itself.
         ranks_loading_at_once: The most ranks of a node that read a whole model into host memory at the same time.
-        deepspeed: A DeepSpeed JSON file, or a preset: zero0, zero1, zero2, zero2_offload, zero3, zero3_offload or
-            zero3_offload_all.
+        deepspeed: A DeepSpeed JSON file, or a preset: zero0, zero1, zero2, zero2_offload, zero3, zero3_offload,
+            zero3_offload_all or zero3_nvme.
         precision: `auto` follows the DeepSpeed file, or else takes bf16 where the hardware has it, fp16 on other GPUs
             and fp32 on other CPUs.
         gradient_checkpointing: Recompute activations in the backward pass instead of keeping them.
         recomputed_classes: Recompute the modules of these classes, such as `[Block]`, where a model has no switch.
         offload_activations: Keep the inputs of recomputed modules in host memory until the backward pass.
         lean_offload: With offload, sum the gradient on the host, in one buffer. The results are the same bit for bit.
+        split_masters: In bf16 with lean offload, store only the 16 bits of a master that its weight lacks. On by
+            default, except in a run that began before this option existed.
+        overlap_update: With lean offload, update behind the next forward pass. The results are the same bit for bit.
+        offload_dir: Keep the masters, the optimizer state and the EMA in a scratch file in this folder. With NVMe
+            offload it defaults to the DeepSpeed file's nvme_path, or else to output_dir.
+        host_state_budget: With state on disk, how much of it each rank keeps in memory all the same, such as 20GiB.
         max_grad_norm: Clip the gradient to this norm, 0 for no clipping; by default from the DeepSpeed file, or else 1.
         max_skipped_steps: Stop the job when this many steps in a row are skipped for being non-finite.
         max_unreadable: Stop the job when more than this share of the samples, rounded up, cannot be read.
@@ -86,6 +92,10 @@ class TrainConfig:
     recomputed_classes: list[str] = field(default_factory=list)
     offload_activations: bool = False
     lean_offload: bool = True
+    split_masters: bool | None = None
+    overlap_update: bool = True
+    offload_dir: str | None = option(None, PATH)
+    host_state_budget: str | None = None
     max_grad_norm: float | None = option(None, NOT_NEGATIVE)
     max_skipped_steps: int = option(10, AT_LEAST_ONE)
     max_unreadable: float = option(0.05, FRACTION)
@@ -112,6 +122,10 @@ class TrainConfig:
             problems = [*_range_problems(self), *_network_problems(self), *_combination_problems(self)]
         if problems:
             raise UserError("\n".join(problems))
+
+    @property
+    def has_ema(self) -> bool:
+        return bool(self.ema.decay or any(own and own.ema_decay for own in self.networks.values()))
 
     def of_network(self, name: str) -> Self:
         """The run's options, with that network's own in their places."""
@@ -155,8 +169,7 @@ def _combination_problems(config: TrainConfig) -> Iterator[str]:
     for name in ("recomputed_classes", "offload_activations"):
         if getattr(config, name) and not config.gradient_checkpointing:
             yield f"--{name} needs --gradient_checkpointing true."
-    has_ema = config.ema.decay or any(own and own.ema_decay for own in config.networks.values())
-    if config.validation.weights != "model" and not has_ema:
+    if config.validation.weights != "model" and not config.has_ema:
         yield f"--validation.weights {config.validation.weights} needs EMA weights: set --ema.decay."
     if config.clip_guard.enabled and config.max_grad_norm == 0:
         yield "--clip_guard.enabled needs a threshold: set --max_grad_norm above 0."

@@ -55,7 +55,7 @@ class HostAdamW8bit(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, unless its hyperparameters are invalid."""
-        _Hyperparameters.from_group(self.defaults | param_group)
+        Hyperparameters.from_group(self.defaults | param_group)
         super().add_param_group(param_group)
 
     @torch.no_grad()
@@ -88,7 +88,7 @@ class HostAdamW8bit(Optimizer):
         """A checked update for each parameter that has a gradient."""
         index = 0
         for group_number, group in enumerate(self.param_groups):
-            hyperparameters = _Hyperparameters.from_group(group)
+            hyperparameters = Hyperparameters.from_group(group)
             for position, param in enumerate(group["params"]):
                 index += 1
                 if param.grad is None:
@@ -120,7 +120,7 @@ class HostAdamW8bit(Optimizer):
 
 
 @dataclass(frozen=True)
-class _Hyperparameters:
+class Hyperparameters:
     """A group's hyperparameters, checked."""
 
     lr: float
@@ -131,7 +131,7 @@ class _Hyperparameters:
     maximize: bool
 
     @classmethod
-    def from_group(cls, group: Mapping[str, Any]) -> "_Hyperparameters":
+    def from_group(cls, group: Mapping[str, Any]) -> "Hyperparameters":
         for flag in ("amsgrad", "capturable", "differentiable"):
             if group.get(flag):
                 raise OptimizerError(f"HostAdamW8bit does not support {flag}. Turn it off, or use torch.optim.AdamW.")
@@ -167,7 +167,7 @@ class _Update:
     """One parameter's part in a step. It checks every tensor that the kernel will touch, and keeps them alive."""
 
     def __init__(
-        self, param: Tensor, state: dict[str, Any], output: Tensor | None, hyperparameters: _Hyperparameters
+        self, param: Tensor, state: dict[str, Any], output: Tensor | None, hyperparameters: Hyperparameters
     ) -> None:
         assert param.grad is not None
         length = param.numel()

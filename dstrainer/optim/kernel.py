@@ -13,10 +13,12 @@ from dstrainer.errors import UserError
 INSTRUCTION_SET_VARIABLE = "DSTRAINER_INSTRUCTION_SET"
 # The kernel's number for each dtype.
 FORMATS = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
+# An output in bf16, with ties rounded away from zero.
+BF16_TIES_AWAY = 4
 
 # In the order of the kernel's numbers for them.
 _INSTRUCTION_SETS = ("portable", "neon", "avx2", "avx512")
-_INTERFACE_VERSION = 2
+_INTERFACE_VERSION = 3
 _LIBRARY = "dstrainer.optim._kernel"
 _REMEDY = "Install dstrainer again where there is a C++ compiler; in a checkout, run `pip install -e .`."
 
@@ -47,6 +49,8 @@ class Segment(ctypes.Structure):
         ("exp_avg_sq", ctypes.c_void_p),
         ("exp_avg_scales", ctypes.c_void_p),
         ("exp_avg_sq_scales", ctypes.c_void_p),
+        # For split weights, their low halves. See csrc/kernel.h.
+        ("low", ctypes.c_void_p),
         ("length", ctypes.c_int64),
         ("grad_format", ctypes.c_int32),
         ("output_format", ctypes.c_int32),

@@ -10,6 +10,7 @@ import numpy as np
 
 from dstrainer.plan.parameter_shapes import Inventory, ParameterShape
 from dstrainer.plan.state_sizes import ema_bytes, moment_bytes, network_backend
+from dstrainer.update.backends import TorchBackend
 from dstrainer.update.ema import BUNDLE
 from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.memory_model import DEVICE, FP32, HOST, Footprint, Held, Stretch, footprint_class, held
@@ -170,7 +171,7 @@ def _scratch_bytes(zero: Footprint, parameter: ParameterShape) -> int:
     """The temporary memory that the optimizer takes to update this rank's fragment of a parameter."""
     backend = network_backend(zero.settings, parameter.network)
     bytes_per_element = FP32 * backend.scratch_tensors(on_cpu=zero.on_cpu)
-    if zero.is_lean and not backend.is_fused_kernel:
+    if zero.is_lean and isinstance(backend, TorchBackend):
         # Lean offload widens one gradient at a time for it.
         bytes_per_element += zero.twin_width
     return zero.fragment(parameter.numel) * bytes_per_element

@@ -91,8 +91,9 @@ def open_run(
 
         # The networks, and the state that trains them.
         engine, weights = _start_engine(task, settings, folder, store, progress, stack, is_fresh=point.source is None)
-        offloaded = settings.offloads("optimizer")
-        updater = Updater(config, engine, engine.describe_tensors(), engine.networks.groups, world, offloaded=offloaded)
+        how = settings.update_options(world.size)
+        updater = Updater(config, engine, engine.describe_tensors(), engine.networks.groups, world, how)
+        stack.callback(updater.close)
         identity, assets = _describe_task(task, engine, progress, world)
         identity |= run_version
         saver = stack.enter_context(closing(AsyncSaver(store, config.checkpoint, world, assets)))
@@ -179,12 +180,14 @@ def _resolve_settings(given: TrainConfig, world: HostGroup, source: Source | Non
     resumed = None
     if source:
         state = source.run_state
+        predates_split_masters = state.config is not None and "split_masters" not in state.config
         resumed = ResumedSettings(
             global_batch_size=state.global_batch_size,
             micro_batch_size=state.config["micro_batch_size"] if state.config else 1,
             records_accumulation=state.config is not None,
             stated_accumulation=state.stated_accumulation,
             optimizer=state.optimizer,
+            rounds_ties_to_even=state.ties_to_even or predates_split_masters,
         )
     with world.sharing_errors():
         settings = resolve_settings(given, world.size, precisions, resumed)
@@ -242,6 +245,7 @@ def _constant_state(
         config=options,
         deepspeed_config=settings.deepspeed,
         origin=origin or resumed.origin,
+        ties_to_even=settings.keeps_ties_to_even,
         optimizer=as_json(resumed.optimizer, "The checkpoint's optimizer settings"),
     )
 

@@ -97,7 +97,7 @@ class StepRunner:
             if update.applied:
                 if self.updater.ema:
                     with timer.on_device("ema"):
-                        self.updater.ema.count_update(update.norms)
+                        self.updater.update_ema(update.norms)
                 figures = self._update_figures(turn, rates, update, loss_scale)
                 return TurnResult(totals, figures, "+".join(turn.networks) if turn.is_named else None)
 
@@ -131,6 +131,7 @@ class StepRunner:
             # Weighted before the backward pass: dividing afterwards overflows fp16 and clips the wrong norm.
             # The world size undoes DeepSpeed's average over the ranks.
             weight = self.world.size / count if batch.count else 0.0
+            self.updater.begin_backward()
             self.engine.backward(loss.total.float() * weight)
         return sums
 

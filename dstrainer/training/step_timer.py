@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
+from dstrainer.update.overlap import Overlap
 from dstrainer.utils.host_memory import peak_resident_bytes
 
 
@@ -54,6 +55,22 @@ class StepTimer:
         event = torch.Event(self._device, enable_timing=True)
         event.record(torch.accelerator.current_stream())
         return event
+
+
+def with_background_seconds(figures: dict[str, float], overlap: Overlap | None) -> dict[str, float]:
+    """Tell the update's time from the time that the step has waited for it.
+
+    An overlapped update counts in the step during which it ends, which is the one after its own.
+    """
+    blocked = figures["optimizer_seconds"]
+    if overlap is None:
+        return figures | {"optimizer_wait_seconds": blocked}
+    spent = overlap.take_seconds()
+    return figures | {
+        "optimizer_seconds": max(0.0, blocked - spent.waited_at_start) + spent.update,
+        "optimizer_wait_seconds": blocked + spent.waited - spent.waited_at_start,
+        "ema_seconds": figures["ema_seconds"] + spent.ema,
+    }
 
 
 def peak_memory(device: torch.device) -> dict[str, float]:

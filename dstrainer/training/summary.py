@@ -19,7 +19,12 @@ def summarize(task: Task, run: Run) -> str:
     rows["CPU threads"] = f"{torch.get_num_threads()} on rank 0"
     rows["optimizer"] = run.updater.optimizers.describe()
     if settings.offloads("optimizer"):
-        rows["lean offload"] = "on" if settings.is_lean else f"off: {settings.lean_obstacle}"
+        rows["lean offload"] = _on_unless(settings.lean_obstacle)
+    if settings.is_lean:
+        rows["split masters"] = _on_unless(settings.split_obstacle)
+        rows["overlapped update"] = _on_unless(settings.overlap_obstacle(run.world.size))
+    if on_disk := run.updater.store.describe():
+        rows["state on disk"] = f"{on_disk} on rank 0"
     if_none = "none: name modules with --recomputed_classes" if config.gradient_checkpointing else "off"
     rows["gradient checkpointing"] = ", ".join(run.engine.networks.recomputed) or if_none
     rows["batch"] = _batch(settings, run.world.size)
@@ -32,6 +37,10 @@ def summarize(task: Task, run: Run) -> str:
     if run.store.mirror:
         rows["mirror"] = run.store.mirror
     return aligned(rows)
+
+
+def _on_unless(obstacle: str | None) -> str:
+    return f"off: {obstacle}" if obstacle else "on"
 
 
 def _network_rows(engine: Engine) -> dict[str, str]:

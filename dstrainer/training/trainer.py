@@ -21,7 +21,7 @@ from dstrainer.training.finish import announce_end, write_final_models
 from dstrainer.training.setup import Run, open_run
 from dstrainer.training.step import StepRunner
 from dstrainer.training.step_metrics import RankReport, TurnResult, largest_costs, learning_metrics, total_tokens
-from dstrainer.training.step_timer import StepTimer, peak_memory, throughput
+from dstrainer.training.step_timer import StepTimer, peak_memory, throughput, with_background_seconds
 from dstrainer.training.stop_request import StopRequest
 from dstrainer.training.summary import summarize
 from dstrainer.utils.hub_kernels import make_hub_kernels_opt_in
@@ -158,7 +158,7 @@ class Trainer:
         """The gather after the update: count all ranks' tokens, and return the step's line of metrics."""
         run = self._run
         progress = run.progress
-        own_costs = timer.read()
+        own_costs = with_background_seconds(timer.read(), run.updater.overlap)
         own_costs["checkpoint_stall_seconds"] = run.checkpointer.saver.take_stall_seconds()
         own_costs |= peak_memory(run.engine.device)
         own_tokens = [batch.tokens for batch in batches if batch.tokens is not None]
@@ -182,6 +182,8 @@ class Trainer:
         """Commit the last checkpoint, and write the final model if the run has reached its end."""
         run = self._run
         saver = run.checkpointer.saver
+        # An error of the last update must not go unnoticed in a run without checkpoints.
+        run.updater.barrier.wait_for_update()
         run.checkpointer.save()
         saver.finish()
         if run.progress.is_finished and run.settings.config.checkpoint.enabled:

@@ -8,11 +8,10 @@ import torch
 
 from dstrainer.errors import UserError
 from dstrainer.optim import kernel, quantize_bnb
-from dstrainer.optim.host_adamw import MIN_8BIT_SIZE, HostAdamW8bit
+from dstrainer.optim.host_adamw import MIN_8BIT_SIZE
 from dstrainer.optim.moments import ADAM_MOMENTS, Encoding, Moments
 from dstrainer.optim.quantize import BLOCK
 from dstrainer.tensors.fragment import Fragment
-from dstrainer.utils.seeding import derive_seed
 
 Shape = tuple[int, ...]
 ParamGroups = list[dict[str, Any]]
@@ -21,15 +20,13 @@ _FP32_BYTES = 4
 
 
 class OptimizerBackend(ABC):
-    """Adapts a torch optimizer to fragments, and tells `dstrainer plan` what it costs.
+    """An optimizer's state for a fragment, and what it costs for `dstrainer plan`.
 
     `encoding_for`, `new_moments` and `state_bytes` assume Adam's two moments. For other state, see `CameBackend`.
     """
 
     # How its state is stored, in memory and in checkpoints.
     encoding: ClassVar[Encoding]
-    # Whether its `step` scales 16-bit gradients and writes 16-bit weights itself, as HostAdamW8bit's does.
-    is_fused_kernel: ClassVar[bool] = False
     # Whether it needs each parameter in its own shape, which rules out sharding.
     needs_whole_tensors: ClassVar[bool] = False
 
@@ -37,21 +34,13 @@ class OptimizerBackend(ABC):
     def describe(self) -> str:
         """A few words for the start-up summary."""
 
-    @abstractmethod
-    def make_optimizer(self, groups: ParamGroups, betas: tuple[float, float], eps: float) -> torch.optim.Optimizer:
-        """The torch optimizer. The learning rate and weight decay are set on its groups before each step."""
-
-    @abstractmethod
-    def optimizer_state(self, key: str, moments: Moments, step: int) -> dict[str, Any]:
-        """The entry of `optimizer.state` for part of a parameter: the live moments under the optimizer's own names."""
-
     def encoding_for(self, shape: Shape) -> Encoding:
         """Small parameters keep fp32 moments. The whole parameter's size decides, so that the layout does not."""
         return "fp32" if math.prod(shape) < MIN_8BIT_SIZE else self.encoding
 
     def new_moments(self, fragment: Fragment, shape: Shape) -> Moments:
-        """The zero state of a fragment of a parameter of that shape."""
-        return Moments.zeros(self.encoding_for(shape), fragment.offset, fragment.length, fragment.master.device)
+        """The tensors of a fragment of a parameter of that shape, on the meta device. They all start as zeros."""
+        return Moments.zeros(self.encoding_for(shape), fragment.offset, fragment.length, torch.device("meta"))
 
     def state_bytes(self, shape: Shape) -> int:
         """The size of a whole parameter's state."""
@@ -66,7 +55,19 @@ class OptimizerBackend(ABC):
         return 0
 
 
-class TorchAdamWBackend(OptimizerBackend):
+class TorchBackend(OptimizerBackend):
+    """One that runs a torch optimizer."""
+
+    @abstractmethod
+    def make_optimizer(self, groups: ParamGroups, betas: tuple[float, float], eps: float) -> torch.optim.Optimizer:
+        """The torch optimizer. The learning rate and weight decay are set on its groups before each step."""
+
+    @abstractmethod
+    def optimizer_state(self, key: str, moments: Moments, step: int) -> dict[str, Any]:
+        """The entry of `optimizer.state` for part of a parameter: the live moments under the optimizer's own names."""
+
+
+class TorchAdamWBackend(TorchBackend):
     """torch's fused AdamW, with 32-bit state."""
 
     encoding = "fp32"
@@ -86,20 +87,12 @@ class HostAdamW8bitBackend(OptimizerBackend):
     """Our own 8-bit AdamW, for state in host memory."""
 
     encoding = "host8"
-    is_fused_kernel = True
 
     def describe(self) -> str:
         return f"adamw8bit, fused host kernel ({kernel.instruction_set()}, {torch.get_num_threads()} threads)"
 
-    def make_optimizer(self, groups: ParamGroups, betas: tuple[float, float], eps: float) -> torch.optim.Optimizer:
-        return HostAdamW8bit(groups, betas=betas, eps=eps)
 
-    def optimizer_state(self, key: str, moments: Moments, step: int) -> dict[str, Any]:
-        # An element's rounding noise follows from its key and offset, so it is the same on any layout.
-        return {**moments.tensors, "step": step, "noise_origin": derive_seed(key) + moments.offset}
-
-
-class BitsandbytesBackend(OptimizerBackend):
+class BitsandbytesBackend(TorchBackend):
     """bitsandbytes' 8-bit AdamW, for state on the device."""
 
     encoding = "bnb8"
@@ -129,7 +122,7 @@ class BitsandbytesBackend(OptimizerBackend):
         return 5 if on_cpu else 0
 
 
-class CameBackend(OptimizerBackend):
+class CameBackend(TorchBackend):
     """CAME, which factors a matrix's second moment into its rows and columns."""
 
     encoding = "came"
@@ -155,7 +148,7 @@ class CameBackend(OptimizerBackend):
 
     def new_moments(self, fragment: Fragment, shape: Shape) -> Moments:
         shapes = self._state_shapes(shape)
-        tensors = {name: fragment.master.new_zeros(state_shape) for name, state_shape in shapes.items()}
+        tensors = {name: torch.empty(state_shape, device="meta") for name, state_shape in shapes.items()}
         return Moments(self.encoding, 0, fragment.length, tensors)
 
     def state_bytes(self, shape: Shape) -> int:

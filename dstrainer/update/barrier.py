@@ -9,9 +9,12 @@ class StateBarrier:
 
     Work that goes on using them in the background, such as a save, calls `hold`. An update, a save and an EMA swap
     each call `wait` first. All ranks make the same calls, so a holder's function may contain a collective.
+
+    `wait_for_update` returns once an overlapped update has ended. If one has failed, it raises every time.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, wait_for_update: Callable[[], None]) -> None:
+        self.wait_for_update = wait_for_update
         self._holders: deque[Callable[[], None]] = deque()
 
     def hold(self, wait_until_released: Callable[[], None]) -> None:
@@ -19,6 +22,7 @@ class StateBarrier:
         self._holders.append(wait_until_released)
 
     def wait(self) -> None:
+        self.wait_for_update()
         while self._holders:
             wait_until_released = self._holders.popleft()
             wait_until_released()

@@ -1,11 +1,10 @@
-"""An exponential moving average of the master weights, in fp32 in host memory."""
+"""An exponential moving average of the master weights, in fp32 in host memory or on disk."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,12 +13,26 @@ from dstrainer.config import EmaConfig, TrainConfig
 from dstrainer.distributed.host_group import HostGroup
 from dstrainer.tensors.fragment import Fragment
 from dstrainer.tensors.keys import split_key
+from dstrainer.tensors.split import Halves
+from dstrainer.tensors.values import InMemory, Values
+from dstrainer.update.state_store import StateStore
+from dstrainer.update.streaming import Span, stream
+from dstrainer.update.windows import cut, grouped
 
-# Tensors travel in bundles of at most this many elements: between two ranks, or from a device to the host.
+# Tensors travel in bundles of at most this many elements: between two ranks, or from a device or a disk.
 BUNDLE = 1 << 22
 
 # Takes a range of EMA weights and the same range of masters, and writes to the first.
 Merge = Callable[[torch.Tensor, torch.Tensor], object]
+
+
+class _Range(NamedTuple):
+    """Elements `offset` to `offset + length` of a parameter, which lie in `values` from `start` on."""
+
+    values: Values
+    offset: int
+    length: int
+    start: int = 0
 
 
 @dataclass
@@ -28,7 +41,7 @@ class EmaRange:
 
     key: str
     offset: int
-    values: torch.Tensor
+    values: Values
     # Whether this rank is the one that saves it.
     primary: bool = True
 
@@ -76,125 +89,101 @@ class NetworkEma(ABC):
 class ShardedEma(NetworkEma):
     """Each rank keeps the EMA of its own fragments, and sends nothing."""
 
-    def __init__(self, config: EmaConfig, fragments: Sequence[Fragment]) -> None:
+    def __init__(self, config: EmaConfig, fragments: Sequence[Fragment], store: StateStore) -> None:
         super().__init__(config, fragments)
-        self.ranges = [EmaRange(each.key, each.offset, torch.empty(each.length), each.primary) for each in fragments]
+        self.ranges = []
+        for each in fragments:
+            values = store.zeros(torch.float32, each.offset, each.length)
+            self.ranges.append(EmaRange(each.key, each.offset, values, each.primary))
+        self._averages = [_Range(each.values, each.offset, each.values.length) for each in self.ranges]
 
     def _merge_masters(self, merge: Merge) -> None:
-        averages = [each.values for each in self.ranges]
-        for average, master in _paired(averages, [fragment.master for fragment in self._fragments]):
-            merge(average, master)
+        _merge(merge, self._averages, _read(_masters(self._fragments)))
 
     def write_to_weights(self) -> None:
-        for average, fragment in zip(self.ranges, self._fragments, strict=True):
-            fragment.weight.copy_(average.values)
+        _merge(torch.Tensor.copy_, _weights(self._fragments), _read(self._averages))
 
 
 class Rank0Ema(NetworkEma):
     """Rank 0 keeps the whole EMA, and the others send it their masters."""
 
-    def __init__(self, config: EmaConfig, fragments: Sequence[Fragment], world: HostGroup) -> None:
+    def __init__(self, config: EmaConfig, fragments: Sequence[Fragment], store: StateStore, world: HostGroup) -> None:
         super().__init__(config, fragments)
         self._world = world
         # Rank 0 gets a list for each rank, and the others none.
-        of_ranks = world.gather([(each.key, each.offset, each.stop, each.primary) for each in fragments])
+        of_ranks = world.gather([(each.key, each.offset, each.length, each.primary) for each in fragments])
         sizes: dict[str, int] = {}
         for of_rank in of_ranks:
-            for key, _, stop, _ in of_rank:
-                sizes[key] = max(stop, sizes.get(key, 0))
-        whole = {key: torch.empty(size) for key, size in sizes.items()}
+            for key, offset, length, _ in of_rank:
+                sizes[key] = max(offset + length, sizes.get(key, 0))
+        whole = {key: store.zeros(torch.float32, 0, size) for key, size in sizes.items()}
         self.ranges = [EmaRange(key, 0, values) for key, values in whole.items()]
-        # For each rank, the views that match its fragments.
-        self._views_by_rank: list[list[EmaRange]] = []
+        # For each rank, the range that matches each of its fragments, and whether that is primary.
+        self._by_rank: list[dict[_Range, bool]] = []
         for of_rank in of_ranks:
-            views = [EmaRange(key, start, whole[key][start:stop], primary) for key, start, stop, primary in of_rank]
-            self._views_by_rank.append(views)
+            own = {_Range(whole[key], offset, length, offset): primary for key, offset, length, primary in of_rank}
+            self._by_rank.append(own)
         self._buffer = torch.empty(BUNDLE if world.size > 1 else 0)
 
     def _merge_masters(self, merge: Merge) -> None:
-        masters = [fragment.master for fragment in self._fragments if fragment.primary]
+        masters = _masters([fragment for fragment in self._fragments if fragment.primary])
         if not self._world.is_main:
             self._send(masters, 0)
             return
-        for rank, views in enumerate(self._views_by_rank):
-            averages = [view.values for view in views if view.primary]
-            pairs = _paired(averages, masters) if rank == 0 else self._receive(averages, rank)
-            for average, master in pairs:
-                merge(average, master)
+        for rank, ranges in enumerate(self._by_rank):
+            averages = [each for each, is_primary in ranges.items() if is_primary]
+            _merge(merge, averages, _read(masters) if rank == 0 else self._receive(averages, rank))
 
     def write_to_weights(self) -> None:
-        weights = [fragment.weight for fragment in self._fragments]
-        if self._world.is_main:
-            for rank in range(1, self._world.size):
-                self._send([view.values for view in self._views_by_rank[rank]], rank)
-            pairs = _paired(weights, [view.values for view in self._views_by_rank[0]])
-        else:
-            pairs = self._receive(weights, 0)
-        for weight, average in pairs:
-            weight.copy_(average)
+        weights = _weights(self._fragments)
+        if not self._world.is_main:
+            _merge(torch.Tensor.copy_, weights, self._receive(weights, 0))
+            return
+        for rank in range(1, self._world.size):
+            self._send(list(self._by_rank[rank]), rank)
+        _merge(torch.Tensor.copy_, weights, _read(list(self._by_rank[0])))
 
-    def _send(self, tensors: list[torch.Tensor], rank: int) -> None:
-        pieces = _pieces_on_host(tensors)
-        for bundle in _bundles(tensors):
-            message, places = _places_in(self._buffer, bundle)
-            for place in places:
-                place.copy_(next(pieces))
-            dist.send(message, rank, group=self._world.group)
+    def _send(self, ranges: list[_Range], rank: int) -> None:
+        for pieces in _read(ranges):
+            message = self._buffer[: sum(map(len, pieces))]
+            dist.send(torch.cat(list(pieces), out=message), rank, group=self._world.group)
 
-    def _receive(self, targets: list[torch.Tensor], rank: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each piece of the targets, with the values that the other rank sent for it."""
+    def _receive(self, targets: list[_Range], rank: int) -> Iterator[Sequence[torch.Tensor]]:
+        """What the other rank sends for each bundle of the targets."""
         for bundle in _bundles(targets):
-            message, places = _places_in(self._buffer, bundle)
+            lengths = [span.stop - span.start for span in bundle]
+            message = self._buffer[: sum(lengths)]
             dist.recv(message, rank, group=self._world.group)
-            yield from zip(bundle, places, strict=True)
+            yield message.split(lengths)
 
 
-def _places_in(buffer: torch.Tensor, bundle: list[torch.Tensor]) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
-    """The part of the buffer that the bundle fills, and each piece's part of that."""
-    lengths = [piece.numel() for piece in bundle]
-    filled = buffer[: sum(lengths)]
-    return filled, filled.split(lengths)
+def _masters(fragments: Sequence[Fragment]) -> list[_Range]:
+    return [_Range(each.master, each.offset, each.length) for each in fragments]
 
 
-def _pieces(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
-    return (piece for tensor in tensors for piece in tensor.split(BUNDLE))
+def _weights(fragments: Sequence[Fragment]) -> list[_Range]:
+    return [_Range(InMemory(each.weight), each.offset, each.length) for each in fragments]
 
 
-def _pieces_on_host(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """The pieces' values, each valid until the next is taken. A device sends one bundle while the last is in use."""
-    if all(tensor.is_cpu for tensor in tensors):
-        yield from _pieces(tensors)
-        return
-    buffers = [torch.empty(BUNDLE, pin_memory=True) for _ in range(2)]
-    arrived: Sequence[torch.Tensor] = ()
-    for bundle, buffer in zip(_bundles(tensors), cycle(buffers)):
-        _, places = _places_in(buffer, bundle)
-        for place, piece in zip(places, bundle, strict=True):
-            place.copy_(piece, non_blocking=True)
-        yield from arrived
-        torch.accelerator.current_stream().synchronize()
-        arrived = places
-    yield from arrived
+def _bundles(ranges: list[_Range], *, is_written: bool = False) -> list[list[Span]]:
+    """The cuts follow from the offsets and lengths alone, so both sides of a transfer make the same."""
+    spans = []
+    for each in ranges:
+        for start, stop in cut(each.offset, each.length, BUNDLE):
+            spans.append(Span(each.values, each.start + start, each.start + stop, is_written))
+    return grouped(spans, lambda span: span.stop - span.start, BUNDLE)
 
 
-def _paired(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Each piece of the targets, with the same piece of the sources in host memory."""
-    return zip(_pieces(targets), _pieces_on_host(sources), strict=True)
+def _read(ranges: list[_Range]) -> Iterator[Sequence[torch.Tensor]]:
+    """Each bundle's pieces in host memory, valid until the next is taken."""
+    for pieces in stream(_bundles(ranges)):
+        yield [piece.joined() if isinstance(piece, Halves) else piece for piece in pieces]
 
 
-def _bundles(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    """The tensors' pieces, in groups of at most BUNDLE elements."""
-    bundle: list[torch.Tensor] = []
-    size = 0
-    for piece in _pieces(tensors):
-        if size + piece.numel() > BUNDLE:
-            yield bundle
-            bundle = []
-            size = 0
-        bundle.append(piece)
-        size += piece.numel()
-    if bundle:
-        yield bundle
+def _merge(merge: Merge, targets: list[_Range], sources: Iterator[Sequence[torch.Tensor]]) -> None:
+    for target_pieces, source_pieces in zip(stream(_bundles(targets, is_written=True)), sources, strict=True):
+        for target, source in zip(target_pieces, source_pieces, strict=True):
+            merge(target, source)
 
 
 @dataclass
@@ -230,7 +219,7 @@ class Ema:
             ema.write_to_weights()
 
 
-def make_ema(config: TrainConfig, fragments: Sequence[Fragment], world: HostGroup) -> Ema | None:
+def make_ema(config: TrainConfig, fragments: Sequence[Fragment], store: StateStore, world: HostGroup) -> Ema | None:
     """None if no network keeps an EMA. The values are undefined until they are reset or loaded. Call on all ranks."""
     by_network: dict[str, list[Fragment]] = defaultdict(list)
     for fragment in fragments:
@@ -244,7 +233,7 @@ def make_ema(config: TrainConfig, fragments: Sequence[Fragment], world: HostGrou
         if not options.decay:
             continue
         if options.placement == "rank0":
-            networks[name] = Rank0Ema(options, by_network[name], world)
+            networks[name] = Rank0Ema(options, by_network[name], store, world)
         else:
-            networks[name] = ShardedEma(options, by_network[name])
+            networks[name] = ShardedEma(options, by_network[name], store)
     return Ema(networks) if networks else None

@@ -1,6 +1,6 @@
 """How a reduced gradient reaches the update, whatever has computed it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -26,8 +26,6 @@ class ReducedGradients:
     # The norm over all ranks. It and the gradients are still multiplied by the loss scale.
     scaled_norm: float
     loss_scale: float
-    # Whether the update must also write the fragments' weights. If not, the source casts them from the masters.
-    write_weights: bool
 
 
 class GradientSource(Protocol):
@@ -36,6 +34,9 @@ class GradientSource(Protocol):
     @property
     def trained(self) -> Sequence[Fragment]:
         """This rank's fragments of the trained parameters."""
+
+    def weight_handles(self) -> Mapping[str, torch.Tensor]:
+        """For each trained parameter, the tensor through which everything reads this rank's weights."""
 
     def step(self, apply: Callable[[ReducedGradients], None], lr: float) -> bool:
         """Hand the gradient to `apply` and publish the new weights. False, with neither done, if it is not finite."""

@@ -15,13 +15,14 @@ from dstrainer.update.fragment_optimizer import FragmentOptimizer
 from dstrainer.update.gradients import Gradients
 from dstrainer.update.lr_schedules import Rates
 from dstrainer.update.param_groups import GroupSettings
+from dstrainer.update.state_store import StateStore
 
 # Bounds the fp32 copy of a 16-bit gradient, and the rounding of a long sum.
 _NORM_WINDOW = 1 << 20
 
 
 class NetworkOptimizers:
-    """Routes each fragment to the optimizer of the network that owns its parameter.
+    """Gives each fragment the `moments` of the optimizer of the network that owns its parameter.
 
     `shapes` lists the trained parameters. One that several networks share belongs to the network in its key.
     """
@@ -32,6 +33,7 @@ class NetworkOptimizers:
         fragments: Sequence[Fragment],
         shapes: Mapping[str, tuple[int, ...]],
         groups: Mapping[str, GroupSettings],
+        store: StateStore,
         *,
         offloaded: bool,
     ) -> None:
@@ -40,20 +42,19 @@ class NetworkOptimizers:
         # How often each parameter has been updated, and how its state is stored.
         self.steps = dict.fromkeys(shapes, 0)
         self.encodings: dict[str, Encoding] = {}
-        self._of_network: dict[str, FragmentOptimizer] = {}
+        self.of_network: dict[str, FragmentOptimizer] = {}
         for network in self.owners_of(shapes):
             own_shapes = {key: shape for key, shape in shapes.items() if self._owners[key] == network}
-            own_fragments = [fragment for fragment in fragments if fragment.key in own_shapes]
-            options = config.of_network(network).optimizer
-            optimizer = FragmentOptimizer(
-                options, own_fragments, own_shapes, groups, offloaded=offloaded, steps=self.steps
-            )
-            self._of_network[network] = optimizer
+            optimizer = FragmentOptimizer(config.of_network(network).optimizer, own_shapes, groups, offloaded=offloaded)
+            self.of_network[network] = optimizer
             self.encodings |= optimizer.encodings
+        for fragment in fragments:
+            backend = self.of_network[self._owners[fragment.key]].backend
+            fragment.moments = store.place_moments(backend.new_moments(fragment, shapes[fragment.key]), fragment)
 
     def describe(self) -> str:
         """A few words for the start-up summary."""
-        described = {network: optimizer.backend.describe() for network, optimizer in self._of_network.items()}
+        described = {network: optimizer.backend.describe() for network, optimizer in self.of_network.items()}
         kinds = set(described.values())
         if len(kinds) == 1:
             return kinds.pop()
@@ -65,7 +66,7 @@ class NetworkOptimizers:
         return list(dict.fromkeys(owners))
 
     def set_rates(self, rates: Rates) -> None:
-        for network, optimizer in self._of_network.items():
+        for network, optimizer in self.of_network.items():
             optimizer.set_rates(rates.of(network))
 
     def clipped_together(self, networks: Iterable[str]) -> list[list[str]]:
@@ -89,11 +90,6 @@ class NetworkOptimizers:
             # Read together, since each read waits for the device.
             squares[network] = math.fsum(torch.stack(of_fragments).tolist()) if of_fragments else 0.0
         return squares
-
-    def update(self, gradients: Gradients, scales: Mapping[str, float], *, write_weights: bool) -> None:
-        """Update each fragment from its gradient times its network's scale."""
-        for network, own in self._by_network(gradients).items():
-            self._of_network[network].update(own, scales[network], write_weights=write_weights)
 
     def _by_network(self, gradients: Gradients) -> dict[str, list[tuple[Fragment, torch.Tensor]]]:
         grouped = defaultdict(list)

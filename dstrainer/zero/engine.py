@@ -14,6 +14,7 @@ from dstrainer.api.task import Loss, Task
 from dstrainer.distributed.host_group import HostGroup
 from dstrainer.tensors.info import TensorInfo
 from dstrainer.update.gradients import ReducedGradients
+from dstrainer.update.weight_gate import touch_parameters_before_forward
 from dstrainer.utils.devices import to_device
 from dstrainer.zero import accelerator
 from dstrainer.zero.build_networks import build_networks, full_shape, model_size
@@ -28,6 +29,7 @@ from dstrainer.zero.patches.call_order import CallOrderCheck
 from dstrainer.zero.patches.leaf_modules import LeafReduction
 from dstrainer.zero.patches.reduction_order import OrderedReduction
 from dstrainer.zero.patches.start_up import start_engine
+from dstrainer.zero.patches.tie_nudges import TieNudges
 from dstrainer.zero.pinning import PinnedMemory
 from dstrainer.zero.relay import RelayOptimizer
 
@@ -72,6 +74,8 @@ class Engine:
         self._call_order: CallOrderCheck | None = None
         if settings.stage == 3 and world.size > 1:
             self._call_order = CallOrderCheck(self._stage.wrapper, self.networks.module)
+        if settings.stage < 3 and settings.update_options(world.size).overlaps:
+            touch_parameters_before_forward(self.networks.module)
 
     def forward(self, batch: Any) -> Loss:
         """The task's loss on one micro-batch."""
@@ -107,11 +111,16 @@ class Engine:
         """
         # Read first: DeepSpeed may raise the scale before it hands over this gradient.
         loss_scale = self.loss_scaler.scale
+        nudges = TieNudges()
 
         def on_step(flat_masters: list[torch.Tensor], scaled_norm: float) -> None:
             ready = self._fragments.gradients(flat_masters)
             whole = self._fragments.gradients(self._fragments.by_flat_masters)
-            apply(ReducedGradients(ready, whole, scaled_norm, loss_scale, write_weights=self._settings.is_lean))
+            apply(ReducedGradients(ready, whole, scaled_norm, loss_scale))
+            if not self._lean:
+                nudges.add(
+                    each for masters in flat_masters for each, _ in self._fragments.by_flat_masters.get(masters, [])
+                )
 
         self._relay.param_groups[0]["lr"] = lr
         self._relay.on_step = on_step
@@ -119,7 +128,12 @@ class Engine:
         # otherwise through DeepSpeed's own step and `RelayOptimizer.step`.
         self._deepspeed.step()
         self._relay.on_step = None
+        nudges.undo()
         return bool(self._deepspeed.was_step_applied())
+
+    def weight_handles(self) -> dict[str, torch.Tensor]:
+        """For each trained parameter, the tensor through which everything reads this rank's weights."""
+        return {key: self._stage.weight_handle(each) for key, each in self.networks.trained_parameters.items()}
 
     def publish_weights(self) -> None:
         """Make what has been written to the fragments' weights visible to the forward pass on all ranks."""
@@ -128,8 +142,7 @@ class Engine:
     def refresh_weights(self) -> None:
         """Cast the masters to the weights, and publish those. Call it after writing to the masters."""
         for fragment in self.trained:
-            if not fragment.weight_is_master:
-                fragment.weight.copy_(fragment.master)
+            fragment.refresh_weight()
         self.publish_weights()
 
     def describe_tensors(self) -> dict[str, TensorInfo]:

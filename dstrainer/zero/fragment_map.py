@@ -10,6 +10,7 @@ from torch import nn
 from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import UserError
 from dstrainer.tensors.fragment import Fragment
+from dstrainer.tensors.values import InMemory
 from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.partitions import Shard, Stage
 
@@ -32,11 +33,18 @@ class FragmentMap:
         keys = {parameter: key for key, parameter in parameters.items()}
         # Where all ranks hold a parameter whole, they take turns at being the one that saves it.
         saved_here = set(list(parameters)[world.rank :: world.size])
+        owns_masters = settings.update_options(world.size).owns_masters
         for shard in stage.shards():
             if not shard.length:
                 continue
             key = keys[shard.parameter]
-            fragment = Fragment(key, shard.offset, shard.view_in(shard.masters), shard.view_in(shard.weights))
+            weight = shard.view_in(shard.weights)
+            # Until the update has allocated masters of its own, the weights are all that there is.
+            master = weight if owns_masters else shard.view_in(shard.masters)
+            fragment = Fragment(key, shard.offset, InMemory(master), weight)
+            fragment.rounds_ties_away = settings.rounds_ties_away and weight.dtype == torch.bfloat16
+            if settings.is_lean:
+                fragment.gradient_buffer = stage.gradient(shard)
             fragment.primary = settings.stage > 0 or key in saved_here
             self._check(fragment, shard.parameter, settings.config.precision)
             self.by_flat_masters[shard.masters].append((fragment, shard))
@@ -45,7 +53,7 @@ class FragmentMap:
             offset, local = stage.local_range(parameter)
             if not parameter.requires_grad and local.numel():
                 is_primary = settings.stage == 3 or key in saved_here
-                self.frozen.append(Fragment(key, offset, local, local, primary=is_primary))
+                self.frozen.append(Fragment(key, offset, InMemory(local), local, primary=is_primary))
 
     def gradients(self, flat_masters: Iterable[torch.Tensor]) -> Iterator[tuple[Fragment, torch.Tensor]]:
         """The fragments within these flat tensors, each with its gradient. Valid only while DeepSpeed steps."""
@@ -61,7 +69,8 @@ class FragmentMap:
         weight = local[fragment.offset - offset : fragment.stop - offset]
         is_finite = True
         is_equal = weight.data_ptr() == fragment.weight.data_ptr()
-        for part, master in zip(weight.split(_CHECK_WINDOW), fragment.master.split(_CHECK_WINDOW), strict=True):
+        masters = fragment.master.read(0, fragment.length)
+        for part, master in zip(weight.split(_CHECK_WINDOW), masters.split(_CHECK_WINDOW), strict=True):
             is_finite = is_finite and bool(part.isfinite().all())
             is_equal = is_equal and torch.equal(master.to(part.dtype).to(part.device), part)
         if not is_finite:

@@ -44,6 +44,10 @@ class Stage(ABC):
         """The offset and a view of what this rank holds of the weights that the forward pass reads."""
         return 0, parameter.data.view(-1)
 
+    def weight_handle(self, parameter: nn.Parameter) -> torch.Tensor:
+        """The tensor through which the model and DeepSpeed read this rank's weights."""
+        return parameter
+
     def gradient(self, shard: Shard) -> torch.Tensor | None:
         """The shard's gradient. It is valid only during DeepSpeed's step, until the shard has been updated."""
         return None if shard.masters.grad is None else shard.view_in(shard.masters.grad)
@@ -99,6 +103,9 @@ class Stage1And2(Stage):
             )
 
     def publish_weights(self) -> None:
+        if len(self.wrapper.parallel_partitioned_bit16_groups[0]) == 1:
+            # A lone rank has nothing to exchange, and its update may still be writing.
+            return
         all_gather_dp_groups(
             groups_flat=self.wrapper.bit16_groups_flat,
             partitioned_param_groups=self.wrapper.parallel_partitioned_bit16_groups,
@@ -133,6 +140,10 @@ class Stage3(Stage):
         offset = self.rank * parameter.partition_numel()
         # The slice leaves out the padding behind the parameter's end.
         return offset, parameter.ds_tensor.data[: max(0, parameter.ds_numel - offset)]
+
+    def weight_handle(self, parameter: Any) -> torch.Tensor:
+        # Every gather and prefetch starts from it.
+        return parameter.ds_tensor
 
     def end_accumulation(self) -> None:
         self.wrapper._pre_step()

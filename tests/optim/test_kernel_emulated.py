@@ -11,7 +11,15 @@ import pytest
 import torch
 
 from dstrainer.optim import HostAdamW8bit, kernel
-from kernel_cases import GRADIENTS, Case, assert_converts_like_torch, assert_same_bits, set_gradient, tensors
+from kernel_cases import (
+    GRADIENTS,
+    Case,
+    assert_converts_like_torch,
+    assert_same_bits,
+    assert_split_weights_step_as_whole_ones,
+    set_gradient,
+    tensors,
+)
 from launching import CHECKOUT, SUPPORT
 
 PROCESSORS = {
@@ -51,9 +59,10 @@ def build_driver(compiler, path):
 def memory_of(segment):
     """The address and size of each of the segment's tensors."""
     moment, scales = (1, 4 * -(-segment.length // 256)) if segment.exp_avg_scales else (4, 0)
-    widths = {0: 0} | {number: dtype.itemsize for dtype, number in kernel.FORMATS.items()}
-    sizes = [width * segment.length for width in (4, widths[segment.grad_format], widths[segment.output_format])]
-    sizes += [moment * segment.length] * 2 + [scales] * 2
+    widths = {0: 0, kernel.BF16_TIES_AWAY: 2} | {number: dtype.itemsize for dtype, number in kernel.FORMATS.items()}
+    weight, low = (2, 2) if segment.low else (4, 0)
+    sizes = [width * segment.length for width in (weight, widths[segment.grad_format], widths[segment.output_format])]
+    sizes += [moment * segment.length] * 2 + [scales] * 2 + [low * segment.length]
     return [(getattr(segment, name), size) for (name, _), size in zip(segment._fields_, sizes, strict=False)]
 
 
@@ -94,6 +103,8 @@ def test_another_processor_chooses_its_instruction_set_and_gives_the_same_bits(e
     expected = run_many_cases_at_once()
     monkeypatch.setattr(kernel, "adamw", emulated_adamw)
     assert_same_bits(run_many_cases_at_once(), expected)
+    assert_split_weights_step_as_whole_ones(1000, encoded=True)
+    assert_split_weights_step_as_whole_ones(300, encoded=False)
 
 
 @pytest.mark.parametrize("emulated_adamw", ["neon"], indirect=True)

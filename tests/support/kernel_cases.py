@@ -9,6 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from dstrainer.optim import HostAdamW8bit, kernel, quantize
+from dstrainer.optim.host_adamw import Hyperparameters
 
 quick = settings(max_examples=120, derandomize=True, database=None, deadline=None)
 
@@ -140,3 +141,38 @@ def assert_converts_like_torch(dtype):
         set_gradient(optimizer.param_groups[0]["params"][0], grad)
         optimizer.step()
     assert_same_bits(*map(tensors, optimizers))
+
+
+def ties_away(values):
+    """The nearest bf16 values, found by comparing distances."""
+    toward_zero = (values.view(torch.int32) & ~0xFFFF).view(torch.float32)
+    away = (toward_zero.view(torch.int32) + 0x10000).view(torch.float32)
+    is_nearer = (away.double() - values).abs() <= (toward_zero.double() - values).abs()
+    return torch.where(is_nearer, away, toward_zero).bfloat16()
+
+
+def assert_split_weights_step_as_whole_ones(length, *, encoded):
+    """The new high halves go over the old ones in one step, and over the gradient in the other."""
+    # An eighth of these are ties, and stay so where the gradient is zero.
+    whole = gradient("normal", length, seed=7).half().float()
+    high = ties_away(whole)
+    low = (whole.view(torch.int32) - high.float().view(torch.int32)).short()
+    states = [zero_state(length, encoded) for _ in range(2)]
+    settings = Hyperparameters(lr=0.01, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0.0, maximize=False)
+
+    def segment(step, *tensors, **more):
+        formats = {"grad_format": kernel.FORMATS[torch.bfloat16], "output_format": kernel.BF16_TIES_AWAY}
+        pointers = [tensor.data_ptr() for tensor in tensors]
+        coefficients = settings.coefficients(step, 0.5)
+        return kernel.Segment(*pointers, length=length, step=step, coefficients=coefficients, **formats, **more)
+
+    for step in (1, 2):
+        grad = gradient("sparse", length, torch.bfloat16, step)
+        rounded = torch.empty_like(grad)
+        kernel.adamw([segment(step, whole, grad, rounded, *states[0].values())])
+        output = high if step == 1 else grad
+        kernel.adamw([segment(step, high, grad, output, *states[1].values(), low=low.data_ptr())])
+        joined = (output.float().view(torch.int32) + low).view(torch.float32)
+        assert_same_bits([joined, output, rounded], [whole, ties_away(whole), ties_away(whole)])
+        assert_same_bits(states[1].values(), states[0].values())
+    assert length < 100 or not torch.equal(rounded, whole.bfloat16())

@@ -1,5 +1,5 @@
 // Runs the kernel without Python, for builds that Python cannot load, and prints its best instruction set to stderr.
-// Reads segments, each followed by the sizes and bytes of its seven tensors, and writes the tensors back in that order.
+// Reads segments, each followed by the sizes and bytes of its eight tensors, and writes the tensors back in that order.
 #include <cstdio>
 #include <cstring>
 #include <vector>
@@ -10,7 +10,7 @@ int main() {
     std::vector<Segment> segments;
     std::vector<std::vector<char>> tensors;
     for (Segment segment; std::fread(&segment, sizeof segment, 1, stdin) == 1; segments.push_back(segment)) {
-        void* pointers[7] = {};
+        void* pointers[8] = {};
         for (void*& pointer : pointers) {
             int64_t size;
             if (std::fread(&size, sizeof size, 1, stdin) != 1) return 1;

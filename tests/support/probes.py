@@ -32,6 +32,10 @@ def gathered_weights(trainer):
         return {key: parameter.detach().cpu().clone() for key, parameter in named.items()}
 
 
+def whole(values):
+    return values.read(0, values.length).clone()
+
+
 class Dump(Callback):
     """Each rank's live state at the start and the end."""
 
@@ -44,14 +48,19 @@ class Dump(Callback):
 
     def _dump(self, trainer, moment):
         run = trainer._run
+        run.updater.barrier.wait_for_update()
         ema = run.updater.ema
         state = {
-            "masters": [
-                (each.key, each.offset, each.master.clone()) for each in run.engine.trained + run.engine.frozen
-            ],
-            "ema": [(each.key, each.offset, each.values.clone()) for each in (ema.ranges if ema else [])],
+            "masters": [(each.key, each.offset, whole(each.master)) for each in run.engine.trained + run.engine.frozen],
+            "ema": [(each.key, each.offset, whole(each.values)) for each in (ema.ranges if ema else [])],
             "moments": [
-                (each.key, each.offset, each.length, each.moments.encoding, each.moments.tensors)
+                (
+                    each.key,
+                    each.offset,
+                    each.length,
+                    each.moments.encoding,
+                    each.moments.read(each.offset, each.stop).tensors,
+                )
                 for each in run.engine.trained
             ],
             "weights": gathered_weights(trainer),
@@ -135,7 +144,7 @@ class At(Callback):
             raise ZeroDivisionError("a bug in a callback")
         elif self.action == "mutate":
             trainer._run.checkpointer.saver._streamed.wait()
-            trainer._run.engine.frozen[0].master.add_(1.0)
+            trainer._run.engine.frozen[0].weight.add_(1.0)
         else:
             getattr(trainer, self.action)()
 

@@ -1,6 +1,7 @@
 """The update on plain tensors, without DeepSpeed, against torch's AdamW."""
 
 import math
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -10,15 +11,17 @@ from dstrainer.config import EmaConfig, NetworkConfig, OptimizerConfig, TrainCon
 from dstrainer.config.resolved import ResolvedConfig, ResolvedOptimizerConfig, resolve_as
 from dstrainer.tensors.fragment import Fragment
 from dstrainer.tensors.info import TensorInfo
+from dstrainer.tensors.values import InMemory
 from dstrainer.update.gradients import ReducedGradients
 from dstrainer.update.lr_schedules import Rates
+from dstrainer.update.options import UpdateOptions
 from dstrainer.update.param_groups import GroupSettings
 from dstrainer.update.updater import Updater, UpdateRequest
 
 SIZES = {"first/weight": 5, "first/bias": 3, "second/weight": 4}
 ADAM = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
 LOSS_SCALE = 8.0
-ALONE = SimpleNamespace(all_gather=lambda value: [value])
+ALONE = SimpleNamespace(all_gather=lambda value: [value], sharing_errors=nullcontext)
 
 
 class PlainTensors:
@@ -27,7 +30,7 @@ class PlainTensors:
     def __init__(self):
         torch.manual_seed(0)
         masters = {key: torch.randn(size) for key, size in SIZES.items()}
-        self.trained = [Fragment(key, 0, master, master.bfloat16()) for key, master in masters.items()]
+        self.trained = [Fragment(key, 0, InMemory(master), master.bfloat16()) for key, master in masters.items()]
         self.gradients = {}
 
     def step(self, apply, lr):
@@ -35,21 +38,28 @@ class PlainTensors:
         norm = float(torch.cat([gradient for _, gradient in whole]).norm())
         if math.isfinite(norm):
             for part in whole:
-                apply(ReducedGradients([part], whole, norm, LOSS_SCALE, write_weights=True))
+                apply(ReducedGradients([part], whole, norm, LOSS_SCALE))
         return math.isfinite(norm)
 
     def publish_weights(self):
         pass
 
     def masters(self):
-        return {fragment.key: fragment.master.clone() for fragment in self.trained}
+        return {fragment.key: fragment.master.tensor.clone() for fragment in self.trained}
 
 
 def make_updater(source, **options):
     optimizer = resolve_as(ResolvedOptimizerConfig, OptimizerConfig(name="adamw"), **ADAM)
     config = resolve_as(ResolvedConfig, TrainConfig(**options), optimizer=optimizer, max_grad_norm=1.0)
     tensors = {key: TensorInfo((size,), torch.float32, "trained") for key, size in SIZES.items()}
-    return Updater(config, source, tensors, dict.fromkeys(SIZES, GroupSettings()), ALONE, offloaded=True)
+    return Updater(
+        config,
+        source,
+        tensors,
+        dict.fromkeys(SIZES, GroupSettings()),
+        ALONE,
+        UpdateOptions(offloaded=True, streams=True),
+    )
 
 
 def take_step(updater, source, keys=SIZES):
@@ -81,7 +91,7 @@ def test_it_unscales_clips_and_updates_as_torch_does(networks, clipped_together)
             torch.nn.utils.clip_grad_norm_([reference[key] for key in keys], threshold)
         adamw.step()
     torch.testing.assert_close(source.masters(), reference)
-    assert all(torch.equal(fragment.weight, fragment.master.bfloat16()) for fragment in source.trained)
+    assert all(torch.equal(fragment.weight, fragment.master.tensor.bfloat16()) for fragment in source.trained)
 
 
 def test_only_the_requested_parameters_move_and_count_a_step():

@@ -10,12 +10,13 @@ from dstrainer.checkpoint.source import Source
 from dstrainer.distributed.host_group import HostGroup
 from dstrainer.optim.moments import is_elementwise
 from dstrainer.tensors.fragment import Fragment
+from dstrainer.tensors.values import Values
 
 
-def load_range(target: torch.Tensor, offset: int, source: Source, stored_key: str, *, ema: bool = False) -> None:
-    """Fill a flat tensor with the stored elements from `offset` on, one window at a time."""
-    for start, stop in windows(offset, offset + target.numel()):
-        target[start - offset : stop - offset].copy_(source.read(stored_key, start, stop, ema=ema))
+def load_range(target: Values, offset: int, source: Source, stored_key: str, *, ema: bool = False) -> None:
+    """Fill an array with the stored elements from `offset` on, one window at a time."""
+    for start, stop in windows(offset, offset + target.length):
+        target.write(start - offset, source.read(stored_key, start, stop, ema=ema))
 
 
 def load_masters(fragments: Iterable[Fragment], source: Source, pairs: Mapping[str, str], *, ema: bool = False) -> None:
@@ -46,14 +47,16 @@ def load_moments(fragments: Iterable[Fragment], source: Source, pairs: Mapping[s
     for fragment in fragments:
         moments = fragment.moments
         assert moments is not None
-        if fragment.key not in pairs:
-            for tensor in moments.tensors.values():
-                tensor.zero_()
-            continue
         if not is_elementwise(moments.encoding):
             # Its factored state cannot be read in parts.
             ranges = [(fragment.offset, fragment.stop)]
         else:
             ranges = windows(fragment.offset, fragment.stop)
         for start, stop in ranges:
-            moments.narrow(start, stop).fill(source.read_moments(pairs[fragment.key], start, stop))
+            window = moments.read(start, stop)
+            if fragment.key in pairs:
+                window.fill(source.read_moments(pairs[fragment.key], start, stop))
+            else:
+                for tensor in window.tensors.values():
+                    tensor.zero_()
+            moments.write(window)

@@ -15,6 +15,7 @@ from dstrainer.checkpoint.formats.native.index import INDEX_NAME, Index, decode_
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
 from dstrainer.checkpoint.formats.native.shard_file import (
     FileRecord,
+    Saved,
     ShardReader,
     check_size,
     host_windows,
@@ -30,6 +31,7 @@ from dstrainer.checkpoint.store import without_peer_files
 from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import TrainingError, UserError
 from dstrainer.tensors.info import TensorInfo
+from dstrainer.tensors.values import InMemory, Values
 from dstrainer.utils.atomic_files import flush
 
 logger = logging.getLogger(__name__)
@@ -42,11 +44,16 @@ class Piece:
     key: str
     offset: int
     length: int
-    tensors: Mapping[str, torch.Tensor]
+    tensors: Mapping[str, torch.Tensor | Values]
 
     @classmethod
-    def of(cls, key: str, offset: int, values: torch.Tensor) -> "Piece":
-        return cls(key, offset, values.numel(), {key: values})
+    def of(cls, key: str, offset: int, values: Values) -> "Piece":
+        return cls(key, offset, values.length, {key: as_saved(values)})
+
+
+def as_saved(values: Values) -> torch.Tensor | Values:
+    """A tensor in memory is written from where it lies, in its own shape."""
+    return values.tensor if isinstance(values, InMemory) else values
 
 
 @dataclass
@@ -197,13 +204,14 @@ class CheckpointWriter:
         self._ranges[section] = []
         if not pieces:
             return
-        tensors: dict[str, torch.Tensor | Unrounded] = {}
+        tensors: dict[str, Saved] = {}
         for piece in pieces:
             if in_index and piece.length:
                 self._ranges[section].append((piece.key, piece.offset, piece.length))
             tensors |= piece.tensors
-            if piece.key in self._originals:
-                tensors[piece.key] = Unrounded(piece.tensors[piece.key], piece.offset, self._originals[piece.key])
+            live = piece.tensors.get(piece.key)
+            if piece.key in self._originals and isinstance(live, torch.Tensor):
+                tensors[piece.key] = Unrounded(live, piece.offset, self._originals[piece.key])
         name = shard_name(section, self._world.rank)
         self._files[name] = write_shard(self._folder / name, tensors)
 

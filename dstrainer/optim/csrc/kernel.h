@@ -4,10 +4,10 @@
 #include <stdint.h>
 
 // Raise it with every change to the structure below or to the encoding, so that a stale build is refused.
-constexpr int32_t kInterfaceVersion = 2;
+constexpr int32_t kInterfaceVersion = 3;
 constexpr int64_t kBlock = 256;
 
-enum Format : int32_t { kAbsent, kFp32, kBf16, kFp16 };
+enum Format : int32_t { kAbsent, kFp32, kBf16, kFp16, kBf16TiesAway };
 enum InstructionSet : int32_t { kPortable, kNeon, kAvx2, kAvx512 };
 
 struct Coefficients {
@@ -19,6 +19,9 @@ struct Coefficients {
 };
 
 // One tensor. The moments are fp32 if the scales are null, and codes otherwise. The output may be the gradient.
+//
+// With `low` the weights are split: `weight` has their bf16 values, with ties rounded away from zero, and `low` the
+// signed 16-bit rest. The new rest goes to `low`, and the new bf16 values to the output, which may be `weight`.
 struct Segment {
     void* weight;
     void* grad;
@@ -27,6 +30,7 @@ struct Segment {
     void* exp_avg_sq;
     float* exp_avg_scales;
     uint32_t* exp_avg_sq_scales;  // fp32 to Python, but only their bits matter
+    void* low;
     int64_t length;
     Format grad_format, output_format;
     uint32_t noise_origin, step;  // modulo 2^32

@@ -11,6 +11,7 @@ constexpr int kCacheLine = 64;
 
 constexpr int64_t bytes_of(Format format) { return format == kAbsent ? 0 : format == kFp32 ? 4 : 2; }
 INLINE int64_t moment_bytes(const Segment& segment) { return segment.exp_avg_scales ? 1 : 4; }
+INLINE int64_t weight_bytes(const Segment& segment) { return segment.low ? 2 : 4; }
 INLINE void* at(void* start, int64_t bytes) { return (char*)start + bytes; }
 
 INLINE void prefetch_ahead(const void* start, int64_t element_bytes, int64_t group) {
@@ -33,16 +34,30 @@ INLINE void store_bf16(void* to, Floats values) {
     store_high_16_bits(to, bits + (to_nearest_even & (Words)(values == values)));
 }
 
+INLINE void store_bf16_ties_away(void* to, Floats values) {
+    store_high_16_bits(to, (Words)values + (0x8000 & (Words)(values == values)));
+}
+
 INLINE Moments advance(Moments old, Floats unscaled_grad, const Coefficients& c) {
     const Floats grad = unscaled_grad * c.grad_scale;
     return {old.first * c.beta1 + grad * c.one_minus_beta1, old.second * c.beta2 + grad * c.one_minus_beta2 * grad};
 }
 
+template <bool kSplit>
 INLINE void update_weights(const Segment& block, int64_t i, Moments moments) {
     const Coefficients& c = block.coefficients;
-    void* weights = at(block.weight, i * sizeof(Floats));
     const Floats change = moments.first * c.step_size / (square_root(moments.second) + c.eps);
-    store(weights, load<Floats>(weights) * c.weight_factor - change);
+    if constexpr (kSplit) {
+        const int64_t place = 2 * i * LANES;
+        const Ints rest = (Ints)(load_uint16(at(block.low, place)) << 16) >> 16;
+        const Floats old = (Floats)((load_uint16(at(block.weight, place)) << 16) + (Words)rest);
+        const Words bits = (Words)(old * c.weight_factor - change);
+        store_high_16_bits(at(block.low, place), bits << 16);
+        store_high_16_bits(at(block.output, place), bits + 0x8000);
+    } else {
+        void* weights = at(block.weight, i * sizeof(Floats));
+        store(weights, load<Floats>(weights) * c.weight_factor - change);
+    }
 }
 
 template <Format kFormat>
@@ -52,7 +67,9 @@ INLINE void write_output_as(const Segment& block) {
         UNROLLED for (int i = 0; i < kGroup; ++i) {
             const Floats weights = load<Floats>(at(block.weight, (group + i) * sizeof(Floats)));
             void* to = at(block.output, 2 * (group + i) * LANES);
-            kFormat == kBf16 ? store_bf16(to, weights) : store_fp16(to, weights);
+            if constexpr (kFormat == kBf16) store_bf16(to, weights);
+            else if constexpr (kFormat == kFp16) store_fp16(to, weights);
+            else store_bf16_ties_away(to, weights);
         }
     }
 }
@@ -60,18 +77,20 @@ INLINE void write_output_as(const Segment& block) {
 INLINE void write_output(const Segment& block) {
     if (block.output_format == kBf16) write_output_as<kBf16>(block);
     if (block.output_format == kFp16) write_output_as<kFp16>(block);
+    if (block.output_format == kBf16TiesAway) write_output_as<kBf16TiesAway>(block);
 }
 
+template <bool kSplit>
 INLINE void update_fp32_block(const Segment& block) {
     for (int64_t i = 0; i < kVectors; ++i) {
         void *first = at(block.exp_avg, i * sizeof(Floats)), *second = at(block.exp_avg_sq, i * sizeof(Floats));
         const Floats grad = load_gradient(block.grad, block.grad_format, i);
         const Moments moments = advance({load<Floats>(first), load<Floats>(second)}, grad, block.coefficients);
-        update_weights(block, i, moments);
+        update_weights<kSplit>(block, i, moments);
         store(first, moments.first);
         store(second, moments.second);
     }
-    write_output(block);
+    if (!kSplit) write_output(block);
 }
 
 template <Format kGradFormat>
@@ -100,6 +119,7 @@ INLINE void advance_encoded(const Segment& block, BlockMoments& to) {
 }
 
 // Several short passes beat one long one, whose chain of dependent operations the processor cannot overlap.
+template <bool kSplit>
 INLINE void update_8bit_block(const Segment& block) {
     BlockMoments moments, confined;
     if (block.grad_format == kFp32) advance_encoded<kFp32>(block, moments);
@@ -109,20 +129,22 @@ INLINE void update_8bit_block(const Segment& block) {
     Floats ratios[kVectors];
     Encoder encoder(block, moments.encodable() ? moments : confined.confine_from(moments), ratios);
     for (int64_t group = 0; group < kVectors; group += kGroup) {
-        prefetch_ahead(block.weight, 4, group);
+        prefetch_ahead(block.weight, kSplit ? 2 : 4, group);
+        if (kSplit) prefetch_ahead(block.low, 2, group);
         UNROLLED for (int i = 0; i < kGroup; ++i) {
-            update_weights(block, group + i, {moments.first[group + i], (Floats)moments.second[group + i]});
+            update_weights<kSplit>(block, group + i, {moments.first[group + i], (Floats)moments.second[group + i]});
         }
         encoder.encode_second(group);  // while the divider is busy with the weights
     }
-    write_output(block);
+    if (!kSplit) write_output(block);
     encoder.encode_first();
 }
 
 // The rest of a segment, from one of its blocks on.
 INLINE Segment from_block(Segment segment, int64_t block) {
     const int64_t start = block * kBlock;
-    segment.weight = at(segment.weight, 4 * start);
+    segment.weight = at(segment.weight, weight_bytes(segment) * start);
+    if (segment.low) segment.low = at(segment.low, 2 * start);
     segment.grad = at(segment.grad, bytes_of(segment.grad_format) * start);
     segment.output = at(segment.output, bytes_of(segment.output_format) * start);
     segment.exp_avg = at(segment.exp_avg, moment_bytes(segment) * start);
@@ -137,27 +159,35 @@ INLINE Segment from_block(Segment segment, int64_t block) {
 }
 
 // Takes a copy, which the compiler knows that no store can alter.
-void update_whole_blocks(const Segment segment, int64_t first, int64_t last) {
+template <bool kSplit>
+void update_whole_blocks_as(const Segment segment, int64_t first, int64_t last) {
     if (segment.exp_avg_scales) {
-        for (int64_t block = first; block < last; ++block) update_8bit_block(from_block(segment, block));
+        for (int64_t block = first; block < last; ++block) update_8bit_block<kSplit>(from_block(segment, block));
     } else {
-        for (int64_t block = first; block < last; ++block) update_fp32_block(from_block(segment, block));
+        for (int64_t block = first; block < last; ++block) update_fp32_block<kSplit>(from_block(segment, block));
     }
+}
+
+void update_whole_blocks(const Segment& segment, int64_t first, int64_t last) {
+    if (segment.low) update_whole_blocks_as<true>(segment, first, last);
+    else update_whole_blocks_as<false>(segment, first, last);
 }
 
 // A short last block is updated in a copy padded with zeros, which stay zero and do not affect the scales.
 void update_short_block(const Segment& block) {
     float weight[kBlock] = {}, grad[kBlock] = {}, exp_avg[kBlock] = {}, exp_avg_sq[kBlock] = {};
-    uint16_t output[kBlock];
+    uint16_t low[kBlock] = {}, output[kBlock];
     const int64_t state_bytes = moment_bytes(block) * block.length;
     Segment padded = block;
-    padded.weight = __builtin_memcpy(weight, block.weight, 4 * block.length);
+    padded.weight = __builtin_memcpy(weight, block.weight, weight_bytes(block) * block.length);
+    if (block.low) padded.low = __builtin_memcpy(low, block.low, 2 * block.length);
     padded.grad = __builtin_memcpy(grad, block.grad, bytes_of(block.grad_format) * block.length);
     padded.exp_avg = __builtin_memcpy(exp_avg, block.exp_avg, state_bytes);
     padded.exp_avg_sq = __builtin_memcpy(exp_avg_sq, block.exp_avg_sq, state_bytes);
     padded.output = output;
     update_whole_blocks(padded, 0, 1);
-    __builtin_memcpy(block.weight, weight, 4 * block.length);
+    if (block.low) __builtin_memcpy(block.low, low, 2 * block.length);
+    else __builtin_memcpy(block.weight, weight, 4 * block.length);
     __builtin_memcpy(block.exp_avg, exp_avg, state_bytes);
     __builtin_memcpy(block.exp_avg_sq, exp_avg_sq, state_bytes);
     if (block.output) __builtin_memcpy(block.output, output, 2 * block.length);

@@ -62,6 +62,8 @@ class Checkpointer:
         if not self._has_unsaved_steps or self.saver.has_failed:
             return
         try:
+            # First, so that no rank saves if the update has failed on one.
+            self.barrier.wait_for_update()
             if self.world.all_arrive_within(_AFTER_ERROR_TIMEOUT_SECONDS):
                 # These weights may be what went wrong, so no earlier checkpoint makes room for them.
                 self._start(replace(self.policy.retention(), keep=0))

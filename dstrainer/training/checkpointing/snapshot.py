@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 from dstrainer.checkpoint.originals import Original
 from dstrainer.checkpoint.run_state import RunState
-from dstrainer.checkpoint.save.writer import Piece, Snapshot
+from dstrainer.checkpoint.save.writer import Piece, Snapshot, as_saved
 from dstrainer.errors import UserError
 from dstrainer.tensors.fragment import Fragment
+from dstrainer.tensors.values import InMemory
 from dstrainer.training.progress import Progress
 from dstrainer.update.updater import Updater
 from dstrainer.zero.engine import Engine
@@ -49,7 +50,7 @@ class SnapshotTaker:
         buffers = []
         for key, buffer in self.engine.networks.buffers().items():
             values = buffer.detach().reshape(-1).to("cpu", copy=True).contiguous()
-            buffers.append(Piece.of(key, 0, values))
+            buffers.append(Piece.of(key, 0, InMemory(values)))
         return Snapshot(
             step=self.progress.step,
             stage=self.stage,
@@ -92,7 +93,7 @@ def _master_piece(fragment: Fragment) -> Piece:
 
 def _moments_piece(fragment: Fragment) -> Piece:
     assert fragment.moments is not None
-    tensors = {f"{fragment.key}:{name}": tensor for name, tensor in fragment.moments.tensors.items()}
+    tensors = {f"{fragment.key}:{name}": as_saved(array) for name, array in fragment.moments.arrays.items()}
     return Piece(fragment.key, fragment.offset, fragment.length, tensors)
 
 

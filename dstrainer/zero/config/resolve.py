@@ -12,6 +12,7 @@ from dstrainer.config.resolved import ResolvedConfig, ResolvedOptimizerConfig, r
 from dstrainer.errors import UserError
 from dstrainer.update.backends import backend_for
 from dstrainer.utils.batch_size import accumulation_steps
+from dstrainer.utils.sizes import parse_size
 from dstrainer.zero import gather_limits
 from dstrainer.zero.config.merge import Merger
 from dstrainer.zero.config.read import Json, assign, lookup, read_config, remove
@@ -40,6 +41,7 @@ class ResumedSettings:
     stated_accumulation: int | None = None
     # The lr, betas, eps and weight_decay of a plain DeepSpeed run.
     optimizer: Mapping[str, Any] = field(default_factory=dict)
+    rounds_ties_to_even: bool = False
 
 
 def resolve_settings(
@@ -73,7 +75,9 @@ def resolve_settings(
     sized_by_model += _open_gather_limits(file[ZERO])
     deepspeed = _completed_file(file, config, accumulation)
     settings = Settings(config, deepspeed, accumulation, stated_accumulation, sized_by_model)
+    settings.keeps_ties_to_even = bool(resumed and resumed.rounds_ties_to_even and not config.split_masters)
     _check_combination(settings)
+    _check_state_on_disk(settings)
     return settings
 
 
@@ -95,7 +99,7 @@ def _open_gather_limits(zero: Json) -> list[str]:
     """The ZeRO-3 gather limits that we choose: those that are "auto", and with offload those that are absent."""
     if zero["stage"] != 3:
         return []
-    is_offloaded = lookup(zero, "offload_optimizer.device") == "cpu"
+    is_offloaded = lookup(zero, "offload_optimizer.device") in ("cpu", "nvme")
     open_limits = []
     for key in (gather_limits.LIVE, gather_limits.REUSE):
         # Each limit has two spellings.
@@ -134,7 +138,7 @@ def _resolve_layout(merger: Merger) -> None:
         device = lookup(zero, f"{block}.device")
         if zero["stage"] < first_stage:
             remove(zero, block)
-            if device == "cpu":
+            if device in ("cpu", "nvme"):
                 logger.warning("%s: %s has no effect below stage %d and is ignored.", merger.name, block, first_stage)
         elif device == "auto":
             zero[block]["device"] = default
@@ -287,3 +291,14 @@ def _check_combination(settings: Settings) -> None:
     can_do_so = settings.stage >= 2 or (settings.stage == 1 and settings.offloads("optimizer"))
     if accumulates_in_other_dtype and not can_do_so:
         raise UserError(f"{name}: data_types.grad_accum_dtype needs stage 2 or 3, or stage 1 with optimizer offload.")
+
+
+def _check_state_on_disk(settings: Settings) -> None:
+    budget = parse_size("host_state_budget", settings.config.host_state_budget)
+    if settings.spill_dir and settings.lean_obstacle:
+        raise UserError(
+            f"State on disk (--offload_dir, or NVMe offload) needs lean offload, but {settings.lean_obstacle}. "
+            "Use --deepspeed zero3_nvme."
+        )
+    if budget and not settings.spill_dir:
+        raise UserError("--host_state_budget needs a place for the rest of the state: give --offload_dir.")

@@ -2,12 +2,15 @@
 
 import copy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from dstrainer.config.resolved import ResolvedConfig
+from dstrainer.update.options import UpdateOptions
+from dstrainer.utils.sizes import parse_size
 from dstrainer.zero import gather_limits
 from dstrainer.zero.accelerator import DTYPES
 from dstrainer.zero.config.read import Json, lookup
@@ -45,6 +48,8 @@ class Settings:
     stated_accumulation: int | None
     # The keys of the ZeRO block that `fit_to_model` sets.
     sized_by_model: list[str]
+    # For a run that began when bf16 weights were rounded as torch does, which split masters cannot.
+    keeps_ties_to_even: bool = False
 
     @property
     def global_batch_size(self) -> int:
@@ -63,8 +68,8 @@ class Settings:
         return DTYPES[self.config.precision]
 
     def offloads(self, what: str) -> bool:
-        """Whether "optimizer" or "param" is offloaded to the host."""
-        return bool(lookup(self.deepspeed, f"{ZERO}.offload_{what}.device") == "cpu")
+        """Whether "optimizer" or "param" is offloaded to the host, or further to a disk."""
+        return bool(lookup(self.deepspeed, f"{ZERO}.offload_{what}.device") in ("cpu", "nvme"))
 
     def pins(self, what: str) -> bool:
         """Whether "optimizer" or "param" is offloaded to pinned memory."""
@@ -89,6 +94,50 @@ class Settings:
     def is_lean(self) -> bool:
         """Whether `patches/lean_offload.py` takes the gradient from DeepSpeed."""
         return self.lean_obstacle is None
+
+    @property
+    def rounds_ties_away(self) -> bool:
+        """Whether weights are rounded as split masters need it. Whole ones follow, to give the same results."""
+        return self.config.precision == "bf16" and self.offloads("optimizer") and not self.keeps_ties_to_even
+
+    @property
+    def split_obstacle(self) -> str | None:
+        """Why this run keeps whole masters; None if it splits them."""
+        if self.config.split_masters is False:
+            return "--split_masters is false"
+        if self.config.precision != "bf16":
+            return "only a bf16 weight is half of its master"
+        if self.keeps_ties_to_even:
+            return "the run began with whole ones. --split_masters true saves 2 bytes, and rounds ties another way"
+        return self.lean_obstacle
+
+    def overlap_obstacle(self, world_size: int) -> str | None:
+        """Why the update blocks; None if it runs behind the next forward pass."""
+        if not self.config.overlap_update:
+            return "--overlap_update is false"
+        if self.stage < 3 and world_size > 1:
+            return "several ranks need ZeRO-3 for it"
+        if self.stage < 3 and self.config.compile:
+            return "--compile needs ZeRO-3 for it"
+        return self.lean_obstacle
+
+    @property
+    def spill_dir(self) -> Path | None:
+        """The folder for state on disk, if there is any."""
+        block = self.deepspeed[ZERO].get("offload_optimizer") or {}
+        if self.config.offload_dir is None and block.get("device") != "nvme":
+            return None
+        return Path(self.config.offload_dir or block.get("nvme_path") or self.config.output_dir).expanduser().absolute()
+
+    def update_options(self, world_size: int) -> UpdateOptions:
+        return UpdateOptions(
+            offloaded=self.offloads("optimizer"),
+            streams=self.is_lean,
+            splits_masters=self.split_obstacle is None,
+            overlaps=self.overlap_obstacle(world_size) is None,
+            spill_dir=self.spill_dir,
+            host_budget=parse_size("host_state_budget", self.config.host_state_budget) or 0,
+        )
 
     @property
     def accumulates_in_own_dtype(self) -> bool:
@@ -132,6 +181,9 @@ class Settings:
             config["fp16"].pop("auto_cast", None)
 
         zero = config[ZERO]
+        if self.offloads("optimizer"):
+            # DeepSpeed's swapper cannot hold 8-bit state, so the disk is ours.
+            zero["offload_optimizer"]["device"] = "cpu"
         # We pin what crosses the bus. DeepSpeed would pin the masters too, and each weight twice.
         if self.offloads("param"):
             zero["offload_param"]["pin_memory"] = False

@@ -100,7 +100,6 @@ WITHOUT_EFFECT = {
 _DATA_PARALLEL = "dstrainer is data-parallel only"
 _OWN_UPDATE = "it replaces the optimizer step, which is dstrainer's"
 _FP32_MASTERS = "dstrainer keeps master weights in fp32"
-_HOST_ONLY = 'NVMe offload is not supported; use "cpu"'
 # For each key: a test of whether its value is refused, and the reason.
 _UNSUPPORTED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "pipeline": (bool, _DATA_PARALLEL),
@@ -127,8 +126,10 @@ _UNSUPPORTED: dict[str, tuple[Callable[[Any], bool], str]] = {
     f"{ZERO}.zero_quantized_nontrainable_weights": (bool, "checkpoints would hold the rounded weights"),
     f"{ZERO}.offload_optimizer.super_offload": (bool, _OWN_UPDATE),
     f"{ZERO}.offload_optimizer.ratio": (lambda ratio: ratio != 1, "offload all of the optimizer or none"),
-    f"{ZERO}.offload_optimizer.device": (lambda device: device == "nvme", _HOST_ONLY),
-    f"{ZERO}.offload_param.device": (lambda device: device == "nvme", _HOST_ONLY),
+    f"{ZERO}.offload_param.device": (
+        lambda device: device == "nvme",
+        'weights stay in memory. Use "cpu" here, and "nvme" in offload_optimizer, which holds the larger part',
+    ),
     "optimizer.params.amsgrad": (bool, "the optimizers have no AMSGrad"),
     "optimizer.params.bias_correction": (lambda corrects: not corrects, "the optimizers always correct the bias"),
 }

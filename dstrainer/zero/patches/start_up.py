@@ -32,6 +32,8 @@ _CAST_WINDOW = 1 << 24
 
 # An object, the name of one of its attributes, and what takes its place.
 Replacement = tuple[Any, str, Any]
+# Takes flat weights, and the device for their masters.
+MakeMasters = Callable[[torch.Tensor, Any], torch.Tensor]
 
 
 def start_engine(
@@ -41,10 +43,11 @@ def start_engine(
     replacements: list[Replacement] = []
     if accelerator.device().type != "cpu":
         replacements.append((get_accelerator(), "pin_memory", partial(_pin, memory)))
+    make_masters = _stand_in if settings.update_options(world.size).owns_masters else _fp32_copy
     if settings.stage == 3:
-        replacements += _zero3_replacements(settings, memory)
+        replacements += _zero3_replacements(settings, memory, make_masters)
     elif settings.stage:
-        replacements += _zero2_replacements(settings, world, memory)
+        replacements += _zero2_replacements(settings, world, memory, make_masters)
     with ExitStack() as stack, _as_user_errors(settings.config.deepspeed):
         for replacement in replacements:
             stack.enter_context(_replaced(*replacement))
@@ -97,6 +100,11 @@ def _fp32_copy(weights: torch.Tensor, device: Any) -> torch.Tensor:
     return masters
 
 
+def _stand_in(weights: torch.Tensor, device: Any) -> torch.Tensor:
+    """Masters without memory, where the update keeps its own. They are NaN, so that nobody trusts what they read."""
+    return torch.full((1,), math.nan, dtype=torch.float32, device=device).expand(len(weights))
+
+
 def _allocate_host_gradient(
     masters: torch.Tensor, dtype: torch.dtype, settings: Settings, memory: PinnedMemory
 ) -> None:
@@ -106,14 +114,19 @@ def _allocate_host_gradient(
     masters.grad = memory.zeros(len(masters), dtype, pinned=settings.pins("optimizer"))
 
 
-def _zero2_replacements(settings: Settings, world: HostGroup, memory: PinnedMemory) -> list[Replacement]:
+def _zero2_replacements(
+    settings: Settings, world: HostGroup, memory: PinnedMemory, make_masters: MakeMasters
+) -> list[Replacement]:
     """The replacements for ZeRO-1 and 2, which share one class."""
     owner = DeepSpeedZeroOptimizer
     split = owner.get_data_parallel_partitions
     loading = partial(limit_concurrent_ranks, world, settings.config.ranks_loading_at_once)
 
     def split_without_clones(wrapper: Any, flat: torch.Tensor, group: int) -> list[torch.Tensor]:
-        return [partition.as_subclass(_Partition) for partition in split(wrapper, flat, group)]
+        partitions: list[Any] = [partition.as_subclass(_Partition) for partition in split(wrapper, flat, group)]
+        for partition in partitions:
+            partition.make_masters = make_masters
+        return partitions
 
     def allocate_gradient(wrapper: Any) -> None:
         # Only DeepSpeed's own offload uses these three.
@@ -166,6 +179,7 @@ class _Partition(torch.Tensor):
     DeepSpeed makes the masters with `detach().clone().to(...)`. Here the first two do nothing.
     """
 
+    make_masters: MakeMasters
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def detach(self) -> torch.Tensor:
@@ -175,7 +189,7 @@ class _Partition(torch.Tensor):
         return self
 
     def to(self, *, device: Any, dtype: torch.dtype) -> torch.Tensor:  # type: ignore[override]
-        masters: Any = _fp32_copy(self, device)
+        masters: Any = self.make_masters(self, device)
         # ZeRO-1 and 2 upload a 16-bit copy, and never the masters.
         masters.stays_on_host = True
         return masters
@@ -190,7 +204,7 @@ def _finish_zero2(wrapper: Any, settings: Settings, memory: PinnedMemory) -> Non
         wrapper.accumulated_grads_in_cpu[0] = memory.zeros(length, settings.dtype, pinned=settings.pins("optimizer"))
 
 
-def _zero3_replacements(settings: Settings, memory: PinnedMemory) -> list[Replacement]:
+def _zero3_replacements(settings: Settings, memory: PinnedMemory, make_masters: MakeMasters) -> list[Replacement]:
     """The replacements for ZeRO-3."""
     owner = DeepSpeedZeroOptimizer_Stage3
 
@@ -209,7 +223,7 @@ def _zero3_replacements(settings: Settings, memory: PinnedMemory) -> list[Replac
 
     replacements: list[Replacement] = [(owner, "_create_param_groups_fp16_flat_cpu_memory", allocate_offloaded_weights)]
     if settings.is_lean:
-        create_masters = partialmethod(owner._create_fp32_partitions, create_offloaded_master=_fp32_copy)
+        create_masters = partialmethod(owner._create_fp32_partitions, create_offloaded_master=make_masters)
         set_up = partialmethod(owner._setup_for_real_optimizer, allocate_grad_partitions=False)
         replacements += [
             (owner, "_create_fp32_partitions", create_masters),

@@ -13,6 +13,7 @@ from dstrainer.checkpoint.formats.safetensors_header import header_bytes, read_h
 from dstrainer.checkpoint.originals import Unrounded
 from dstrainer.checkpoint.ranged_file import StoredFile, damaged
 from dstrainer.tensors.raw_bytes import as_bytes
+from dstrainer.tensors.values import Values
 
 # The bytes under one checksum.
 CHUNK = 1 << 20
@@ -20,6 +21,9 @@ CHUNK = 1 << 20
 _WINDOW = 16 * CHUNK
 # The name of the tensor that holds the checksums. It comes first in the file.
 _TABLE = "checksums"
+
+# What is no tensor gives its values as `windows` in host memory.
+Saved = torch.Tensor | Unrounded | Values
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class FileRecord:
         return cls(len(content), xxhash.xxh3_64_hexdigest(content))
 
 
-def write_shard(path: Path, tensors: Mapping[str, torch.Tensor | Unrounded]) -> FileRecord:
+def write_shard(path: Path, tensors: Mapping[str, Saved]) -> FileRecord:
     """Stream live tensors to the file. The caller flushes it."""
     # Wide types go first, which aligns every tensor.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
@@ -58,7 +62,7 @@ def write_shard(path: Path, tensors: Mapping[str, torch.Tensor | Unrounded]) -> 
     return FileRecord(size, FileRecord.of(prefix).checksum)
 
 
-def host_windows(tensors: Iterator[torch.Tensor | Unrounded]) -> Iterator[memoryview]:
+def host_windows(tensors: Iterator[Saved]) -> Iterator[memoryview]:
     """Yield the tensors' bytes in order, a window at a time.
 
     Those on a device pass through one pinned buffer, on a stream of their own.
@@ -66,7 +70,7 @@ def host_windows(tensors: Iterator[torch.Tensor | Unrounded]) -> Iterator[memory
     staging = None
     stream = None
     for tensor in tensors:
-        if isinstance(tensor, Unrounded):
+        if not isinstance(tensor, torch.Tensor):
             yield from map(as_bytes, tensor.windows())
             continue
         if tensor.device.type == "cpu":
