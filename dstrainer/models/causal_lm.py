@@ -115,6 +115,7 @@ class PretrainedLM:
         return [each for each in dict.fromkeys(ids) if isinstance(each, int)]
 
     def load_model(self, context: BuildContext) -> Any:
+        _check_attention_trains(self._attention, context)
         quantization = Quantization(self._component, self.config, self._quantize, has_lora=self._has_lora)
         if context.shapes_only:
             model = self.build_without_weights(context.dtype)
@@ -268,6 +269,14 @@ def _attention_options(attention: str | None) -> dict[str, str]:
     if "/" in attention:
         require_opt_in(attention)
     return {"attn_implementation": attention}
+
+
+def _check_attention_trains(attention: str | None, context: BuildContext) -> None:
+    """Refuse what transformers would load, and fail on only in the first step."""
+    if attention == "flex_attention" and context.device.type == "cpu":
+        raise UserError("--task.attention flex_attention has no backward pass on a CPU. Choose sdpa or eager.")
+    if attention and "flash" in attention and context.dtype == torch.float32:
+        raise UserError(f"--task.attention {attention} needs 16 bits. Pass --precision bf16, or choose sdpa.")
 
 
 def _changeable_parts(tokenizer: Any) -> tuple[int, Any]:

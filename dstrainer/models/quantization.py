@@ -76,6 +76,8 @@ class Quantization:
             raise UserError(ZERO3_REFUSAL)
         if self.dequantizes:
             config = copy.deepcopy(self._config)
+            # transformers removes only the outer settings from the config that is exported.
+            vars(config.get_text_config()).pop("quantization_config", None)
             config.quantization_config = self._stored | {"dequantize": True}
             return {"config": config}
         options: dict[str, Any] = {"device_map": {"": device}}
@@ -98,6 +100,8 @@ class Quantization:
                 _prepare_layer(layer, dtype)
             mark_quantized(model, {name: _describe(layer) for name, layer in layers.items()})
             self._warn_of_fused_experts(model)
+            if not self._stored:
+                _release_files(model)
 
     def mark_without_weights(self, model: Any) -> None:
         """Mark the layers that loading would quantize. They stay plain, so that a plan can trace them."""
@@ -175,6 +179,13 @@ def _prepare_layer(layer: Any, dtype: torch.dtype) -> None:
     layer.quant_storage = torch.uint8
     # On such a CPU the first validation would repack the weight for a kernel that has no backward pass.
     layer.support_avx512bf16_for_cpu = False
+
+
+def _release_files(model: nn.Module) -> None:
+    """Copy the host tensors that stayed plain. As views of the files, they keep all that has been read resident."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu and tensor.is_floating_point():
+            tensor.data = tensor.data.clone()
 
 
 def _release_input(layer: nn.Module, inputs: Any, output: torch.Tensor) -> None:

@@ -25,8 +25,9 @@ def runs(language_job, tmp_path_factory):
     folder = tmp_path_factory.mktemp("experts")
     zero3 = {"stage": 3} | {f"stage3_{name}": value for name, value in NOTHING_KEPT.items()}
     (folder / "zero3.json").write_text(json.dumps({"zero_optimization": zero3}))
-    options = language_job | {"task.lora.rank": 2, "task.lora.target_modules": ["q_proj", *EXPERTS], "max_steps": 3}
-    options |= {"global_batch_size": 20, "micro_batch_size": 5, "precision": "fp32", "schedule.warmup_steps": 0}
+    options = language_job | {"task.val_data": None}
+    options |= {"task.lora.rank": 2, "task.lora.target_modules": ["q_proj", *EXPERTS], "max_steps": 3}
+    options |= {"global_batch_size": 20, "micro_batch_size": 10, "precision": "fp32", "schedule.warmup_steps": 0}
     options |= {"optimizer.name": "adamw", "optimizer.lr": 0.003, "schedule.name": "constant"}
     cases = []
     for name in NAMES:

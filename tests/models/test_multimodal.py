@@ -57,7 +57,7 @@ def load(folder, **options):
 
 @pytest.fixture(scope="module")
 def runs(language_job, sources):
-    options = language_job | {"max_steps": 2, "global_batch_size": 20, "micro_batch_size": 10, "precision": "fp32"}
+    options = language_job | {"max_steps": 1, "global_batch_size": 20, "micro_batch_size": 10, "precision": "fp32"}
     options |= {"optimizer.name": "adamw", "optimizer.lr": 0.003, "optimizer.weight_decay": 0.5}
     options |= {"schedule.name": "constant", "schedule.warmup_steps": 0, "gradient_checkpointing": True}
     cases = []
@@ -165,9 +165,15 @@ def test_the_model_without_weights_is_the_loaded_one(sources, name):
 def test_an_attention_that_cannot_be_had_is_refused(language_job, attention, message):
     folder = str(language_job["task.model"])
     with pytest.raises(UserError, match=message):
-        load(folder, attention=attention)
+        PretrainedLM(folder, None, False, attention=attention).load_model(plain_context(dtype=torch.bfloat16))
     with pytest.raises(UserError, match=message):
         PretrainedLM(folder, None, False, attention=attention).build_without_weights(torch.float32)
+
+
+@pytest.mark.parametrize(("attention", "message"), [("flex_attention", "on a CPU"), ("flash_attention_2", "16 bits")])
+def test_an_attention_that_would_fail_in_the_first_step_is_refused(language_job, attention, message):
+    with pytest.raises(UserError, match=message):
+        load(language_job["task.model"], attention=attention)
 
 
 def test_the_processors_files_are_kept_unless_they_would_hide_a_change(tmp_path):

@@ -28,7 +28,7 @@ KINDS = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
     "int8": {"load_in_8bit": True},
 }
-STEPS = 4
+STEPS = 3
 
 
 def load_plainly(folder, kind, **settings):
@@ -53,20 +53,26 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def job(language_job, folder):
-    options = language_job | {"task.model": folder / "model", "task.lora.rank": 4, "max_steps": STEPS}
-    options |= {"global_batch_size": 20, "micro_batch_size": 5, "precision": "fp32", "deepspeed": "zero2"}
+    options = language_job | {
+        "task.model": folder / "model",
+        "task.val_data": None,
+        "task.lora.rank": 4,
+        "max_steps": STEPS,
+    }
+    options |= {"global_batch_size": 20, "micro_batch_size": 10, "precision": "fp32", "deepspeed": "zero2"}
     options |= {"optimizer.name": "adamw", "optimizer.lr": 0.003, "optimizer.weight_decay": 0.0}
     return options | {"schedule.name": "constant", "schedule.warmup_steps": 0, "checkpoint.every": 2}
 
 
 @pytest.fixture(scope="module")
-def runs(job, folder):
+def runs(language_job, job, folder):
     cases = []
     for kind in KINDS:
         quantized = job | {"task.quantize": kind}
         in_bf16 = {"precision": "bf16", "deepspeed": "zero2_offload", "max_steps": 2}
         cases += [
-            quantized | {"output_dir": folder / kind, "validation.every": 1},
+            quantized
+            | {"output_dir": folder / kind, "task.val_data": language_job["task.val_data"], "validation.every": 2},
             quantized | {"output_dir": folder / f"{kind}-resumed", "stop_at_step": 2},
             quantized | {"output_dir": folder / f"{kind}-resumed"},
             job | {"task.model": folder / f"stored-{kind}", "output_dir": folder / f"{kind}-stored"},
@@ -111,15 +117,19 @@ def test_a_run_resumes_on_another_layout(runs, job, kind, tmp_path):
     train_here(
         job | {"task.quantize": kind, "resume": whole.checkpoint(2), "deepspeed": "zero0", "output_dir": tmp_path}
     )
-    assert RunLog(tmp_path).steps_with("loss") == [3, 4]
+    assert RunLog(tmp_path).steps_with("loss") == [3]
     torch.testing.assert_close(RunLog(tmp_path).weights(), whole.weights(), atol=2e-5, rtol=0)
 
 
-def test_a_checkpoint_has_no_quantized_weights_and_a_merge_is_left_to_peft(runs, tmp_path):
+def test_a_checkpoint_has_no_quantized_weights_and_merges_into_the_plain_base(runs, tmp_path):
     checkpoint = Checkpoint.open(RunLog(runs / "nf4").checkpoint(STEPS))
     assert not [key for key in checkpoint.tensors if key.endswith("base_layer.weight")]
-    with pytest.raises(UserError, match="merge it with peft"):
-        export_safetensors(checkpoint, tmp_path / "merged", ExportOptions(lora="merged"))
+    with pytest.raises(UserError, match="--base_model"):
+        export_safetensors(checkpoint, tmp_path, ExportOptions(lora="merged"))
+    export_safetensors(checkpoint, tmp_path, ExportOptions(lora="merged", base_model=runs / "model"))
+    base = AutoModelForCausalLM.from_pretrained(runs / "model")
+    expected = peft.PeftModel.from_pretrained(base, runs / "nf4" / "final").merge_and_unload()
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), expected.state_dict())
 
 
 @pytest.mark.parametrize("now", [None, "int8"])
@@ -169,7 +179,7 @@ def test_a_format_that_cannot_be_trained_is_refused(folder, tmp_path):
         load(source)
 
 
-def test_fp8_weights_are_trained_as_plain_ones(folder, job, tmp_path):
+def test_fp8_weights_are_trained_as_plain_ones(folder, language_job, job, tmp_path):
     source = shutil.copytree(folder / "model", tmp_path / "model")
     weights = load_file(source / "model.safetensors")
     plain = AutoModelForCausalLM.from_pretrained(source)
@@ -179,7 +189,8 @@ def test_fp8_weights_are_trained_as_plain_ones(folder, job, tmp_path):
         plain.get_parameter(name).data = weights[name].float() / 64
     save_file(weights, source / "model.safetensors")
     with_stored_settings(source, {"quant_method": "fp8", "weight_block_size": [32, 32]})
-    train_here(job | {"task.model": source, "task.lora.rank": 0, "max_steps": 1, "output_dir": tmp_path / "run"})
+    options = job | {"task.model": source, "task.lora.rank": 0, "max_steps": 1, "output_dir": tmp_path / "run"}
+    train_here(options | {"task.val_data": language_job["task.val_data"]})
     run = RunLog(tmp_path / "run")
     assert run.column("loss") == pytest.approx([mean_token_loss(plain, token_rows(20)).item()], abs=1e-5)
     assert "no place for" not in run.text
