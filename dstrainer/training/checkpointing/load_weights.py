@@ -11,6 +11,7 @@ import torch
 from dstrainer.checkpoint.conversion.lazy import forget_assembled
 from dstrainer.checkpoint.conversion.loaded_source import as_loaded
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
+from dstrainer.checkpoint.formats.peft_names import base_name
 from dstrainer.checkpoint.load.fill_fragments import load_buffers, load_masters
 from dstrainer.checkpoint.load.match_names import Match, match_tensors
 from dstrainer.checkpoint.location import Location
@@ -20,13 +21,17 @@ from dstrainer.checkpoint.store import readable, without_peer_files
 from dstrainer.config import InitConfig
 from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import UserError
-from dstrainer.tensors.info import of_networks
+from dstrainer.models.multimodal import is_in_tower, tower_names
+from dstrainer.tensors.info import TensorInfo, of_networks
 from dstrainer.tensors.keys import split_key, tensor_key
+from dstrainer.utils.text import abridged
 from dstrainer.zero.engine import Engine
 
 logger = logging.getLogger(__name__)
 
 MISMATCHES = ("missing", "unexpected", "misshapen")
+# What transformers' multimodal models add to the names of their text model's tensors.
+_TEXT_MODEL = "language_model."
 
 # From a live tensor's key to its key in a source.
 Pairs = Mapping[str, str]
@@ -89,13 +94,41 @@ class WeightLoader:
     def match_foreign(self, source: Source) -> Match:
         """Pair the live tensors with those of a source that this run did not write, by --init.network and .rename."""
         targets = self._target_networks(source)
+        live = of_networks(self.engine.describe_tensors(), list(targets.values()))
+        nested_keys: dict[str, str] = {}
 
         def translate(stored_key: str) -> str:
             network, name = split_key(stored_key)
-            return tensor_key(targets[network], _renamed(name, self.options.rename))
+            key = tensor_key(targets[network], _renamed(name, self.options.rename))
+            return nested_keys.get(key, key)
 
-        live = of_networks(self.engine.describe_tensors(), list(targets.values()))
-        return match_tensors(live, source, translate)
+        if not any(_TEXT_MODEL in translate(key) for key in source.tensors):
+            nested_keys = self._keys_by_text_model_key(live)
+        match = match_tensors(live, source, translate)
+        self._excuse_towers(match, source)
+        return match
+
+    def _keys_by_text_model_key(self, live: Mapping[str, TensorInfo]) -> dict[str, str]:
+        """A multimodal model's keys, by those of its text model alone, which runs of version 1 may have trained."""
+        keys = {}
+        for key, info in live.items():
+            if tower_names(self.engine.networks.by_name[split_key(key)[0]]):
+                keys.update({each.replace(_TEXT_MODEL, "", 1): each for each in (key, *info.aliases)})
+        return keys
+
+    def _excuse_towers(self, match: Match, source: Source) -> None:
+        """Text never reaches a tower. A run of version 1 may lack it, or have an untrained adapter on it."""
+        excused = []
+        for kind in ("missing", "unexpected"):
+            keys = match.mismatches[kind]
+            excused += filter(self._is_in_tower, keys)
+            match.mismatches[kind] = [key for key in keys if not self._is_in_tower(key)]
+        if excused:
+            logger.warning("The frozen towers take nothing from %s for %s.", source.path, abridged(excused))
+
+    def _is_in_tower(self, key: str) -> bool:
+        network, name = split_key(key)
+        return is_in_tower(self.engine.networks.by_name[network], base_name(name))
 
     def _under_live_names(self, source: Source) -> Source:
         """Read what `save_pretrained` wrote as `from_pretrained` does, unless the user maps the names."""
