@@ -118,7 +118,7 @@ class WeightLoader:
 
     def _excuse_towers(self, match: Match, source: Source) -> None:
         """Text never reaches a tower. A run of version 1 may lack it, or have an untrained adapter on it."""
-        excused = []
+        excused: list[str] = []
         for kind in ("missing", "unexpected"):
             keys = match.mismatches[kind]
             excused += filter(self._is_in_tower, keys)
