@@ -93,6 +93,17 @@ def test_a_run_on_weighted_chats_resumes_as_it_began_and_stops_at_the_end_of_a_t
         train_here(options | {"output_dir": tmp_path / "parts"})
 
 
+def test_a_small_weighted_source_need_not_give_validation_rows(base_model, tmp_path, caplog):
+    large = TextSource(path=str(write_jsonl(tmp_path, *[chat("hello", "yes")] * 100, name="large.jsonl")))
+    small = TextSource(path=str(write_jsonl(tmp_path, chat("hello", "no"), name="small.jsonl")), weight=2)
+    for sources in ([large, small], [small, large]):
+        task = CausalLM(str(base_model), sources, val_fraction=0.02, pack=False)
+        assert (len(task.train_data()), len(task.val_data())) == (99, 2)
+    assert "small.jsonl gives no validation samples" in caplog.text
+    with pytest.raises(UserError, match="too few rows"):
+        CausalLM(str(base_model), [small, small], val_fraction=0.02).val_data()
+
+
 def test_preview_marks_the_loss_and_counts_the_rows(base_model, tmp_path, capsys):
     rows = [
         chat("hello", "yes"),

@@ -72,15 +72,23 @@ class TextLoader:
             weights = [None]
             groups = [list(sources)]
         entries = []
+        is_held_out = holdout is not None and holdout.is_validation
         for group in groups:
             files = self._files(group, option)
             self._warn_of_leaks(files, option)
             entry = self._entry(files, option, holdout)
             label = abridged([source.path for source in group])
+            entries.append(entry)
+            # A small source may have no row to spare, as long as another has.
+            if len(entry) == 0 and is_held_out and (group is not groups[-1] or any(map(len, entries))):
+                logger.warning("%s: %s gives no validation samples, so val_loss leaves it out.", option, label)
+                continue
             if len(entry) == 0:
                 raise UserError(f"{option}: {label} gives no samples. {why_empty(entry.stats, self.seq_len, holdout)}")
             report_rows(entry.stats, option if len(groups) == 1 else f"{option} {label}", self.seq_len)
-            entries.append(entry)
+        if is_held_out:
+            entries = [entry for entry in entries if len(entry)]
+            weights = [None] * len(entries)
         has_whole_rows = any(entry.stats.whole_rows for entry in entries)
         if has_whole_rows and (reason := self._isolation_problem):
             logger.warning("%s: rows are not packed, so each is a sample of its own. %s", option, reason)
