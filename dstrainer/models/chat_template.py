@@ -25,8 +25,8 @@ _ANSWER = "Because of zebras"
 _EXCHANGE = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": _ANSWER}]
 # Such as <|im_start|>, <start_of_turn> and [INST].
 _TOKEN_SHAPE = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
-# With bars, which no template's prose or code has. DeepSeek's are full-width.
-_BARRED_TOKEN = re.compile("<[|\uff5c][\\w\u2581]+[|\uff5c]>")
+# With bars, which no template's prose or code has. DeepSeek's are full-width, and Gemma 4's stand on one side.
+_BARRED_TOKEN = re.compile('<[|\uff5c][\\w\u2581"]+[|\uff5c]?>|<\\w+[|]>')
 
 
 @dataclass
@@ -125,7 +125,10 @@ def _render(tokenizer: Any, name: str) -> str:
 def _tokens_by_shape(jinja: str, rendered: str) -> list[Any]:
     """The control tokens of a template that comes without a tokenizer."""
     tokens = []
-    for text in dict.fromkeys(_TOKEN_SHAPE.findall(rendered) + _BARRED_TOKEN.findall(jinja)):
+    texts = _TOKEN_SHAPE.findall(rendered) + _BARRED_TOKEN.findall(jinja)
+    # A generation prompt may open a tag that only an answer with reasoning closes.
+    texts += [f"</{text[1:]}" for text in texts if f"</{text[1:]}" in jinja]
+    for text in dict.fromkeys(texts):
         # Tags such as <think> are a part of the answer, and decoding must keep them.
         is_tag = text.startswith("</") or f"</{text[1:]}" in jinja
         tokens.append(AddedToken(text, special=not is_tag, normalized=False))

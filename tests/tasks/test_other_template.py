@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from cases import RunLog, assert_same_bits, train_all
+from chat_judge import PUBLISHED
 from dstrainer import UserError
 from dstrainer.cli import main
 from dstrainer.models.chat_template import adopt_template
@@ -83,6 +84,18 @@ def test_another_models_template_brings_the_tokens_that_it_uses(tmp_path):
     assert tokenizer.apply_chat_template(CHAT, tokenize=False) == source.apply_chat_template(CHAT, tokenize=False)
     old_ids = [spacing_tokenizer().encode("hello world"), tokenizer.encode("hello world")]
     assert_same_bits(*map(torch.tensor, old_ids))
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [
+        ("gemma4", {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", '<|"|>'}),
+        ("deepseek_r1_distill", {"<think>", "</think>"}),
+    ],
+)
+def test_a_file_brings_the_tokens_of_reasoning_and_tools(name, tokens):
+    adoption = adopt_template(copy.deepcopy(spacing_tokenizer()), str(PUBLISHED / f"{name}.jinja"))
+    assert tokens <= set(adoption.new_tokens)
 
 
 def test_a_template_in_json_that_needs_no_new_token(tmp_path):
