@@ -94,8 +94,14 @@ def _from_file(path: Path) -> _Template:
 
 
 def _from_model(component: Component) -> _Template:
-    if component.repository.lower().endswith((".jinja", ".j2", ".json", ".txt")):
-        raise UserError(f"{component} does not exist. Give a Jinja file, a model's folder, or its name on the hub.")
+    is_file_name = component.repository.lower().endswith((".jinja", ".j2", ".json", ".txt"))
+    # Such as chatml or llama3, by which other trainers name templates of their own.
+    is_bare_name = "/" not in component.repository and not Path(component.repository).exists()
+    if is_file_name or is_bare_name:
+        raise UserError(
+            f"{component} does not exist. Give a Jinja file, a model's folder, or its name on the hub, such as "
+            "Qwen/Qwen3-0.6B."
+        )
     location = str(component.local_folder() or component.repository)
     stop_ids: Any = []
     with component.loading("tokenizer"):

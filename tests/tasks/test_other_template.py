@@ -98,6 +98,11 @@ def test_a_file_brings_the_tokens_of_reasoning_and_tools(name, tokens):
     assert tokens <= set(adoption.new_tokens)
 
 
+def test_another_trainers_name_for_a_template_is_refused_without_asking_the_hub():
+    with pytest.raises(UserError, match=r"chatml does not exist\. Give a Jinja file"):
+        adopt_template(copy.deepcopy(spacing_tokenizer()), "chatml")
+
+
 def test_a_template_in_json_that_needs_no_new_token(tmp_path):
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
