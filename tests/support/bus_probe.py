@@ -25,6 +25,8 @@ class BusProbe(Callback):
         self._start_up_peak = simulated_device.counters()["memory"]["device_peak"] - self._before["device"]
 
     def on_step_end(self, trainer, metrics):
+        # So that the trace holds one whole update.
+        trainer._run.updater.barrier.wait_for_update()
         if trainer.step == MEASURED_STEP - 1:
             simulated_device.reset_peaks()
             self._events = self._stack.enter_context(simulated_device.trace())

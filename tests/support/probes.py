@@ -33,7 +33,7 @@ def gathered_weights(trainer):
 
 
 def whole(values):
-    return values.read(0, values.length).clone()
+    return values.read(0, values.length).to("cpu", copy=True)
 
 
 class Dump(Callback):
@@ -64,7 +64,7 @@ class Dump(Callback):
                 for each in run.engine.trained
             ],
             "weights": gathered_weights(trainer),
-            "buffers": run.engine.networks.buffers(),
+            "buffers": {key: buffer.cpu() for key, buffer in run.engine.networks.buffers().items()},
             "steps": run.updater.optimizers.steps,
         }
         torch.save(state, trainer.output_dir / f"dump-{moment}-{trainer.step}-{trainer.rank}.pt")

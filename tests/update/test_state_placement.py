@@ -48,11 +48,13 @@ def options_for(folder, job, name, mode, run=None):
 
 @pytest.fixture(
     scope="module",
-    params=[(1, "cpu"), (2, "cpu"), (3, "cpu"), (1, "sim"), (2, "sim")],
+    params=[(1, "cpu"), (2, "cpu"), (3, "cpu"), (1, "sim"), (2, "sim"), (1, "cuda"), (2, "cuda")],
     ids=lambda each: f"{each[1]}{each[0]}",
 )
 def runs(request, tmp_path_factory):
     ranks, device = request.param
+    if device == "cuda" and torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} CUDA device(s)")
     folder = tmp_path_factory.mktemp(f"{device}-{ranks}")
     modes = list(MODES) if (ranks, device) == (1, "cpu") else ["plain", "default", "disk"]
     layouts = LAYOUTS[ranks] if device == "cpu" else {1: LAYOUTS[1][:1], 2: LAYOUTS[3]}[ranks]

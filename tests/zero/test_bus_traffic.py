@@ -1,6 +1,7 @@
 """What a step moves between host and device, and what it waits for, as the simulated device counts it.
 
-Every run is in bf16, with two micro-batches a step. Sizes are in bytes per parameter.
+Every run is in bf16, with two micro-batches a step. Unless it says otherwise, it has whole masters and a blocking
+update. Sizes are in bytes per parameter.
 """
 
 import json
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from cases import RunLog, callback, train_all
-from dstrainer.update.fragment_optimizer import UPLOAD_WINDOWS
+from dstrainer.update.windows import DEVICE_WINDOWS
 from dstrainer.zero.patches.host_gradients import STAGING_PARTS
 from planning import plan_of
 from tiny_models import tiny_llama, write_rows
@@ -81,6 +82,8 @@ def measure(folder, ranks, runs):
         "precision": "bf16",
         "global_batch_size": 2 * ranks,
         "max_steps": 4,
+        "split_masters": False,
+        "overlap_update": False,
         "checkpoint.enabled": False,
         "callbacks": [callback("bus_probe.BusProbe")],
     }
@@ -102,6 +105,8 @@ def alone(tmp_path_factory):
         "frozen": ("few", "zero3_offload_all", {"optimizer.groups": [{"pattern": "*mlp*", "frozen": True}]}),
         "not lean": ("many", "scaled2", {"lean_offload": False}),
     }
+    for preset in OFFLOAD_PRESETS:
+        runs["defaults", preset] = ("few", preset, {"split_masters": True, "overlap_update": True})
     for placement in ("rank0", "sharded"):
         options = {"ema.decay": 0.9, "ema.placement": placement, "optimizer.name": "adamw"}
         runs["ema", placement] = ("few", "zero3", options)
@@ -162,13 +167,26 @@ def test_each_windows_weights_go_up_while_the_kernel_works_on_the_next(alone, pr
     behind = 0
     for kind, size in step.figures["events"]:
         behind += {"kernel": size, "h2d async pinned": -size // 2}.get(kind, 0)
-        assert 0 <= behind <= 2.1 * step.parameters / UPLOAD_WINDOWS
+        assert 0 <= behind <= 2.1 * step.parameters / DEVICE_WINDOWS
 
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("preset", OFFLOAD_PRESETS)
 def test_only_the_gradient_and_its_staging_are_pinned(alone, model, preset):
     assert 2 < alone[model, preset].per_parameter("pinned") <= 2.2
+
+
+@pytest.mark.parametrize("preset", OFFLOAD_PRESETS)
+def test_split_masters_cost_one_download_of_the_weights_through_two_small_buffers(alone, preset):
+    step = alone["defaults", preset]
+    assert step.moved("d2h") == step.moved("d2h", "async", "pinned") == 4 + 2
+    assert step.moved("h2d", "async", "pinned") == 2
+    assert step.moved("blocking") == 0
+    buffers = step.per_parameter("pinned") - alone["few", preset].per_parameter("pinned")
+    assert buffers <= 2 * 2 / DEVICE_WINDOWS
+    assert RunLog(step.options["output_dir"]).column("loss") == RunLog(
+        alone["few", preset].options["output_dir"]
+    ).column("loss")
 
 
 def test_offloaded_weights_are_pinned_once_whether_trained_or_frozen(alone):
