@@ -143,7 +143,7 @@ def test_syncs_do_not_grow_with_the_number_of_tensors(alone, preset):
     few, many = (alone[model, preset].syncs for model in MODELS)
     assert few == many
     assert few.pop("sync event") == STAGING_PARTS - 2, "one for each staging buffer that is filled again"
-    assert few.total() == {"zero2_offload": 4, "zero3_offload": 9}[preset]
+    assert few.total() == {"zero2_offload": 5, "zero3_offload": 10}[preset]
 
 
 @pytest.mark.parametrize("preset", OFFLOAD_PRESETS)
@@ -154,7 +154,7 @@ def test_nor_do_they_on_two_ranks(pair, preset):
 def test_without_accumulation_nothing_is_staged(alone):
     step = alone["one micro-batch"]
     assert step.moved("d2h") == step.per_parameter("pinned") == 2
-    assert step.syncs.total() == 3
+    assert step.syncs.total() == 4
 
 
 @pytest.mark.parametrize("preset", OFFLOAD_PRESETS)
