@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,39 +14,30 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from dstrainer.api.task import Task
 from dstrainer.config import TrainConfig
 from dstrainer.errors import UserError
+from dstrainer.zero.activation_offload import ActivationOffload, Stashed, from_host, to_host
 from dstrainer.zero.block_compile import Compiler
 
-# An activation as it is kept until the backward pass, and the device that it came from.
-Stashed = tuple[torch.Tensor, torch.device]
-
-
-def to_host(tensor: torch.Tensor) -> Stashed:
-    """Start copying an activation to host memory."""
-    # What needs no gradient, such as a mask or a position table, is shared by the layers and stays anyway.
-    if not tensor.requires_grad or isinstance(tensor, nn.Parameter):
-        return tensor, tensor.device
-    on_host = torch.empty_like(tensor, device="cpu", pin_memory=not tensor.is_cpu)
-    # The copy back is queued on the same stream, and the host never reads it.
-    return on_host.copy_(tensor.detach(), non_blocking=True), tensor.device
+__all__ = ["Stashed", "enable_recomputation", "to_host"]
 
 
 def enable_recomputation(
     task: Task,
     networks: Mapping[str, nn.Module],
     config: TrainConfig,
-    stash: Callable[[torch.Tensor], Stashed] = to_host,
+    stash: Callable[[torch.Tensor], Stashed] | None = None,
     compiler: Compiler | None = None,
 ) -> list[str]:
     """Turn on gradient checkpointing, and return the names of the networks that now recompute.
 
-    Frozen networks do too, since a gradient may pass through them. `stash` applies with --offload_activations.
+    Frozen networks do too, since a gradient may pass through them. With --offload_activations, `stash` takes the
+    place of the copies on a side stream, as for fake tensors.
     """
     if not config.gradient_checkpointing:
         return []
     _check_classes(config.recomputed_classes, networks)
     classes = {*task.recomputed_classes(), *config.recomputed_classes}
     recompute = _Recompute(
-        stash=stash if config.offload_activations else None,
+        offloading=_offloading(stash) if config.offload_activations else nullcontext,
         compiled_call=compiler(_call) if compiler else None,
     )
     recomputed = []
@@ -58,6 +49,12 @@ def enable_recomputation(
     return recomputed
 
 
+def _offloading(stash: Callable[[torch.Tensor], Stashed] | None) -> Callable[[], AbstractContextManager[None]]:
+    if stash is None:
+        return ActivationOffload().around_call
+    return partial(torch.autograd.graph.saved_tensors_hooks, stash, from_host)
+
+
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
@@ -66,7 +63,7 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
 class _Recompute:
     """Calls a function under `torch.utils.checkpoint`, and can keep its inputs in host memory."""
 
-    stash: Callable[[torch.Tensor], Stashed] | None
+    offloading: Callable[[], AbstractContextManager[None]]
     compiled_call: Callable[..., Any] | None
 
     @torch.compiler.disable
@@ -77,15 +74,9 @@ class _Recompute:
         if not torch.is_grad_enabled():
             return function(*arguments)
         # Within the function checkpoint's own hooks apply, so these see only its inputs.
-        offloading = torch.autograd.graph.saved_tensors_hooks(self.stash, _from_host) if self.stash else nullcontext()
-        with offloading:
+        with self.offloading():
             # The reentrant form gives no gradient when the inputs need none, as with frozen embeddings.
             return checkpoint(function, *arguments, use_reentrant=False, context_fn=context_fn)
-
-
-def _from_host(saved: Stashed) -> torch.Tensor:
-    tensor, device = saved
-    return tensor.to(device, non_blocking=True)
 
 
 def _check_classes(wanted: list[str], networks: Mapping[str, nn.Module]) -> None:

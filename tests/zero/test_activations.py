@@ -1,4 +1,4 @@
-"""The loss in slices, and gradient checkpointing for any module."""
+"""The loss in slices, gradient checkpointing for any module, and activation offload."""
 
 import json
 
@@ -8,12 +8,14 @@ import transformers
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import activation_scenarios
 from cases import RunLog, assert_same_bits, callback, train_all, train_here
 from dstrainer import TrainConfig, UserError
 from dstrainer.models import chunked_loss
 from dstrainer.models.lora import with_lora
 from dstrainer.tasks import Lora
 from dstrainer.zero.activation_checkpointing import enable_recomputation, to_host
+from launching import run_ranks
 from reference import language_trajectory
 from tiny_models import VOCABULARY, tiny_llama, token_rows
 from toy_task import TOY, Toy
@@ -187,3 +189,38 @@ def test_a_module_that_updates_and_uses_its_buffers_gets_the_same_gradient_and_k
         gradients.append([parameter.grad for parameter in network.parameters()])
     assert_same_bits(*gradients)
     assert (3, 8) in stashed
+
+
+@pytest.fixture(scope="module", params=["sim", "cuda"])
+def on_device(request, tmp_path_factory):
+    """The launch fails if the host waits for the device during a pass, and on the simulated device on any hazard."""
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    file = tmp_path_factory.mktemp("offload") / "findings.pt"
+    run_ranks(1, [activation_scenarios.__file__, file], device=request.param)
+    return torch.load(file, weights_only=True)
+
+
+@pytest.mark.parametrize("scenario", [each.__name__ for each in activation_scenarios.SCENARIOS])
+def test_offload_changes_no_bit_and_leaves_nothing_on_the_device(on_device, scenario):
+    plain = on_device["plain"][scenario]
+    offloaded = on_device["offloaded"][scenario]
+    assert plain["gradients"]
+    assert_same_bits(offloaded["gradients"], plain["gradients"])
+    assert offloaded["left"] == 0
+
+
+def test_copies_are_on_a_side_stream_and_uploads_are_one_module_ahead(on_device):
+    # Two networks of two modules. A copy on the computing stream would be marked "in line".
+    forward = ["down 0", "run 0", "down 1", "run 1", "down 2", "run 2", "down 3", "run 3"]
+    backward = ["up 3", "up 2", "run 3", "up 1", "run 2", "up 0", "run 1", "run 0"]
+    assert on_device["order"] == forward + backward
+
+
+def test_the_device_holds_one_more_input_at_any_depth(on_device):
+    peaks = on_device["peaks"]
+    assert peaks["deep"] == peaks["shallow"]
+    assert peaks["deep"]["kept"] == 0
+    assert peaks["not offloaded"]["kept"] == 11
+    for phase in ("forward", "backward"):
+        assert peaks["deep"][phase] <= peaks["in line"][phase] + 1
