@@ -1,6 +1,8 @@
 """`dstrainer plan` beside the measured peak of the fullest rank, in runs that differ in every way.
 
-    python benchmarks/plan.py
+    python benchmarks/plan.py             every run
+    python benchmarks/plan.py --short     those that differ in where the state is kept, in a few minutes
+    python benchmarks/plan.py NAME ...    the named ones
 
 The exit status is 1 if a plan is more than 10% off.
 """
@@ -16,9 +18,17 @@ import phases
 from large_llama import ENVIRONMENT, Bench, python, report, torchrun
 
 # For each run: ranks, tokens a sample, and options.
-RUNS = {
+SHORT_RUNS = {
     "ZeRO-2, offload": (1, 8, ""),
-    "The same, accumulating, with EMA": (1, 8, "--global_batch_size=2 --ema.decay=0.99"),
+    "ZeRO-2, offload, whole masters": (1, 8, "--split_masters=false"),
+    "ZeRO-3, all state on disk": (1, 8, "--deepspeed=zero3_nvme"),
+    "ZeRO-3, disk, a budget, EMA": (1, 8, "--deepspeed=zero3_nvme --host_state_budget=600MB --ema.decay=0.99"),
+}
+RUNS = SHORT_RUNS | {
+    "ZeRO-2, offload, 32-bit AdamW": (1, 8, "--optimizer.name=adamw"),
+    "ZeRO-3, disk, fp32": (1, 8, "--deepspeed=zero3_nvme --precision=fp32"),
+    "ZeRO-3, disk, two ranks": (2, 8, "--deepspeed=zero3_nvme --global_batch_size=2"),
+    "ZeRO-2, offload, accumulating, with EMA": (1, 8, "--global_batch_size=2 --ema.decay=0.99"),
     "ZeRO-2, fp32, 32-bit AdamW, no offload": (1, 8, "--deepspeed=zero2 --precision=fp32 --optimizer.name=adamw"),
     "ZeRO-3, offload, not lean": (1, 8, "--deepspeed=zero3_offload --lean_offload=false"),
     "ZeRO-2, offload, fp32": (1, 8, "--precision=fp32"),
@@ -47,10 +57,11 @@ def compare(folder: Path, ranks: int, tokens: int, options: str) -> tuple[dict, 
 
 
 def main() -> int:
+    names = list(SHORT_RUNS) if sys.argv[1:] == ["--short"] else sys.argv[1:] or list(RUNS)
     verdicts = {}
     with tempfile.TemporaryDirectory() as folder:
         Bench(Path(folder), 2).prepare(10)
-        for name in sys.argv[1:] or RUNS:
+        for name in names:
             plan, peak = compare(Path(folder), *RUNS[name])
             error, activations = (
                 plan["host_bytes"] / peak - 1,

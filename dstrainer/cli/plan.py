@@ -1,4 +1,4 @@
-"""Say what memory and disk a run needs, and which preset fits."""
+"""Say what memory and disk a run needs, and which settings fit."""
 
 import json
 import sys
@@ -13,6 +13,7 @@ from dstrainer.utils.logging import console_logging
 from dstrainer.utils.sizes import parse_size
 
 _MAX_RANKS = 1 << 20
+_MAX_TBW = 1e9
 # The type, default and help of each option that train does not have.
 _OWN_OPTIONS = {
     "--ranks": (int, 1, "Ranks in the whole job, one for each GPU."),
@@ -22,8 +23,13 @@ _OWN_OPTIONS = {
         "auto",
         "What to plan for. `auto` is GPUs if this machine has one or --device_memory is given.",
     ),
-    "--device_memory": (str | None, None, "One GPU's memory, such as 24GiB or 80GB. Compares the presets."),
-    "--host_memory": (str | None, None, "One node's memory. Compares the presets."),
+    "--device_memory": (str | None, None, "One GPU's memory, such as 24GiB or 80GB. Chooses settings that fit."),
+    "--host_memory": (str | None, None, "One node's memory. Chooses settings that fit."),
+    "--drive_tbw": (
+        float,
+        1200.0,
+        "The terabytes written that the drive for state on disk is rated for. The default is a 2 TB consumer drive's.",
+    ),
 }
 
 
@@ -41,12 +47,16 @@ def run_words(parser: ArgumentParser, words: list[str]) -> int:
     host_memory = parse_size("host_memory", options.host_memory)
     if options.accelerator == "cpu" and device_memory:
         raise UserError("With --accelerator cpu the host's memory is the only one: leave out --device_memory.")
+    if not 0 < (options.drive_tbw or 0) <= _MAX_TBW:
+        raise UserError(f"--drive_tbw is {options.drive_tbw}; give terabytes, above 0 and at most {_MAX_TBW:,.0f}.")
     # What a task or a library prints must not get into the JSON.
     with redirect_stdout(sys.stderr), console_logging(speak=True):
-        from dstrainer.plan.planner import Hardware, make_plan
-        from dstrainer.plan.report import as_text, describe, without_options
+        from dstrainer.plan.advice import without_options
+        from dstrainer.plan.hardware import Hardware
+        from dstrainer.plan.planner import make_plan
+        from dstrainer.plan.report import as_text, describe
 
-        hardware = Hardware(ranks, per_node, options.accelerator, device_memory, host_memory)
+        hardware = Hardware(ranks, per_node, options.accelerator, device_memory, host_memory, options.drive_tbw)
         plan = make_plan(options.task, config, hardware)
         description = describe(plan, without_options(words, _OWN_OPTIONS, flags=["--json"]))
     print(json.dumps(description, indent=2) if options.json else as_text(description))

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from dstrainer.plan.parameter_shapes import Inventory, ParameterShape
-from dstrainer.plan.state_sizes import ema_bytes, moment_bytes, network_backend
+from dstrainer.plan.spilling import Spill, spill_of
+from dstrainer.plan.state_sizes import ema_bytes, moment_bytes, network_backend, scale_bytes
 from dstrainer.update.backends import TorchBackend
 from dstrainer.update.ema import BUNDLE
+from dstrainer.update.streaming import DISK_BUFFERS
 from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.memory_model import DEVICE, FP32, HOST, Footprint, Held, Stretch, footprint_class, held
 from dstrainer.zero.patches import lean_offload
@@ -44,6 +46,8 @@ class Estimate:
     parts: Held
     # On the node of rank 0, which is the fullest.
     node_host_bytes: int
+    # What that node keeps on disk.
+    node_spill: Spill
 
 
 def estimate_memory(
@@ -52,7 +56,17 @@ def estimate_memory(
     """Estimate a run's peak memory. Without traced `passes`, gradients come one by one and there are no activations."""
     settings = copy.deepcopy(settings)
     settings.fit_to_model(inventory.size, layout.ranks, _free_beside_shards(settings, inventory, layout))
-    timeline = _timeline(settings, inventory, layout, passes or [_pass_without_activations(settings, inventory)])
+    zero = footprint_class(settings.stage)(
+        settings,
+        layout.ranks,
+        layout.on_cpu,
+        inventory.numels(trained=True),
+        inventory.numels(trained=False),
+        inventory.largest_module,
+        inventory.quantized_bytes,
+    )
+    spill = _fullest_spill(zero, inventory)
+    timeline = _timeline(zero, inventory, layout, spill, passes or [_pass_without_activations(settings, inventory)])
 
     peaks: dict[str, int] = {}
     peak_phases: dict[str, str] = {}
@@ -64,27 +78,24 @@ def estimate_memory(
         # The union of two counters has the larger of each count.
         largest_parts |= parts
 
-    rank_0_ema = _rank_0_ema_bytes(settings, inventory)
+    rank_0_ema = max(0, _rank_0_ema_bytes(settings, inventory) - spill.ema)
     node_peak = max(_node_host_bytes(settings, layout, phase, parts, rank_0_ema) for phase, parts in timeline)
-    return Estimate(peaks, peak_phases, largest_parts, node_peak)
+    return Estimate(peaks, peak_phases, largest_parts, node_peak, spill.on_node(settings, layout.ranks_per_node))
 
 
 def _timeline(
-    settings: Settings, inventory: Inventory, layout: Layout, passes: Sequence[Sequence[Stretch]]
+    zero: Footprint, inventory: Inventory, layout: Layout, spill: Spill, passes: Sequence[Sequence[Stretch]]
 ) -> Timeline:
-    zero = footprint_class(settings.stage)(
-        settings,
-        layout.ranks,
-        layout.on_cpu,
-        inventory.numels(trained=True),
-        inventory.numels(trained=False),
-        inventory.largest_module,
-        inventory.quantized_bytes,
-    )
     process = held(HOST, process=layout.process_bytes)
-    resident = process + _resident(zero, inventory)
+    on_disk = held(HOST, masters=spill.masters, moments=spill.moments, ema=spill.ema)
+    resident = process + _resident(zero, inventory) - on_disk
+    resident += held(HOST, disk_buffers=_disk_buffer_bytes(zero, inventory, spill))
     scratch_bytes = max(_scratch_bytes(zero, parameter) for parameter in inventory.trained)
-    scratch = held(zero.optimizer_place, temporaries=scratch_bytes)
+    scratch = held(zero.optimizer_place, temporaries=scratch_bytes) | held(HOST, temporaries=_ema_scratch_bytes(zero))
+    if zero.update_options.overlaps:
+        # The update is then at work during the passes.
+        resident += scratch
+        scratch = Counter()
 
     timeline = [("start-up", process + parts) for parts in zero.start_up()]
     # A quantized layer computes with a plain copy of its weight.
@@ -113,6 +124,37 @@ def _resident(zero: Footprint, inventory: Inventory) -> Held:
         + held(HOST, ema=_fullest_ema_bytes(zero, inventory), temporaries=_heap_bytes(zero))
         + held(DEVICE, weights=inventory.buffer_bytes, other=inventory.other_device_bytes)
     )
+
+
+def _fullest_spill(zero: Footprint, inventory: Inventory) -> Spill:
+    settings = zero.settings
+    if settings.spill_dir is None:
+        return Spill()
+    moments = [moment_bytes(settings, each) - scale_bytes(settings, each) for each in inventory.trained]
+    ema = _rank_0_ema_bytes(settings, inventory) or _fullest_ema_bytes(zero, inventory)
+    return spill_of(settings, zero.master_width * zero.shard, _fullest_share(zero, moments), ema)
+
+
+def _disk_buffer_bytes(zero: Footprint, inventory: Inventory, spill: Spill) -> int:
+    """The rings that state on disk streams through. The update and the EMA take turns with the same buffers."""
+    master_width = zero.master_width if spill.masters else 0
+    moment_width = 0
+    if spill.moments:
+        largest = max(inventory.trained, key=lambda parameter: parameter.numel)
+        moment_width = moment_bytes(zero.settings, largest) // largest.numel
+    for_update = zero.window * (master_width + moment_width)
+    for_ema = 0
+    if spill.ema:
+        for_ema = min(BUNDLE, zero.shard) * (master_width + FP32)
+    return DISK_BUFFERS * max(for_update, for_ema)
+
+
+def _ema_scratch_bytes(zero: Footprint) -> int:
+    """The EMA joins one bundle of split masters while it holds the last, and may download their weights."""
+    if not zero.settings.config.has_ema or not zero.update_options.splits_masters:
+        return 0
+    downloaded_width = zero.width if zero.downloads_weights else 0
+    return 2 * (FP32 + downloaded_width) * min(BUNDLE, zero.shard)
 
 
 def _rank_0_ema_bytes(settings: Settings, inventory: Inventory) -> int:
@@ -171,10 +213,14 @@ def _scratch_bytes(zero: Footprint, parameter: ParameterShape) -> int:
     """The temporary memory that the optimizer takes to update this rank's fragment of a parameter."""
     backend = network_backend(zero.settings, parameter.network)
     bytes_per_element = FP32 * backend.scratch_tensors(on_cpu=zero.on_cpu)
-    if zero.is_lean and isinstance(backend, TorchBackend):
-        # Lean offload widens one gradient at a time for it.
+    if not zero.is_lean:
+        return zero.fragment(parameter.numel) * bytes_per_element
+    if isinstance(backend, TorchBackend):
+        # It gets a window's gradient widened, and its split masters joined.
         bytes_per_element += zero.twin_width
-    return zero.fragment(parameter.numel) * bytes_per_element
+        if zero.update_options.splits_masters:
+            bytes_per_element += FP32
+    return zero.window * bytes_per_element
 
 
 def _fullest_share(zero: Footprint, sizes: Sequence[int]) -> int:

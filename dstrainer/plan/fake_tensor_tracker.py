@@ -1,9 +1,11 @@
 """Run torch code without the numbers, and count the bytes that its tensors would hold."""
 
+import operator
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -11,6 +13,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _LARGEST_REAL_BYTES = 1 << 24
+
+
+class Usage(NamedTuple):
+    """Bytes that are alive, both for a run that keeps its activations on the device and for one that offloads them."""
+
+    without_offload: int = 0
+    # With offload: what stays on the device, the host's copies, and what torch adds to those when it pins them.
+    on_device: int = 0
+    on_host: int = 0
+    rounding: int = 0
 
 
 class FakeTensorTracker(TorchDispatchMode):
@@ -24,12 +36,14 @@ class FakeTensorTracker(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        # Both by the id of a storage. An offloaded one counts as 0 in the first.
+        # Both by the id of a storage: its bytes, and how many copies of it offload would hold on the host.
         self._sizes: dict[int, int] = {}
-        self._offloaded_sizes: dict[int, int] = {}
-        self.live_bytes = 0
-        self._peak_bytes = 0
-        self._peak_offloaded_bytes = 0
+        self._copies: Counter[int] = Counter()
+        self.usage = Usage()
+        self._peak = Usage()
+        # What was offloaded with no computation in between, which is one module's inputs, and the most of that.
+        self._input_bytes = 0
+        self.largest_input_bytes = 0
 
     def fake_like(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         with self._fake_mode:
@@ -41,33 +55,40 @@ class FakeTensorTracker(TorchDispatchMode):
         if id(storage) not in self._sizes:
             self._sizes[id(storage)] = storage.nbytes()
             weakref.finalize(storage, self._forget, id(storage))
-            self.live_bytes += storage.nbytes()
-            self._peak_bytes = max(self._peak_bytes, self.live_bytes)
+            self._input_bytes = 0
+            self._add(Usage(storage.nbytes(), storage.nbytes()))
 
-    def take_peak(self) -> int:
-        """The most bytes that were alive since the last call."""
-        peak = max(self._peak_bytes, self.live_bytes)
-        self._peak_bytes = 0
+    def take_peak(self) -> Usage:
+        """The most of each figure since the last call."""
+        peak = Usage(*map(max, self._peak, self.usage))
+        self._peak = Usage()
         return peak
 
     def mark_offloaded(self, tensor: torch.Tensor) -> None:
-        """Count a tracked tensor as kept in host memory from now on."""
+        """Count a copy on the host in the place of the tensor's memory, for as long as this very object lives."""
         key = id(tensor.untyped_storage())
-        size = self._sizes[key]
-        self._sizes[key] = 0
-        self._offloaded_sizes[key] = size
-        self.live_bytes -= size
-        self._peak_offloaded_bytes = max(self._peak_offloaded_bytes, sum(self._offloaded_sizes.values()))
+        self._count_copy(key, tensor.nbytes, 1)
+        weakref.finalize(tensor, self._count_copy, key, tensor.nbytes, -1)
+        self._input_bytes += tensor.nbytes
+        self.largest_input_bytes = max(self.largest_input_bytes, self._input_bytes)
 
-    def take_offloaded_peak(self) -> int:
-        """The most bytes that were offloaded since the last call."""
-        peak = self._peak_offloaded_bytes
-        self._peak_offloaded_bytes = sum(self._offloaded_sizes.values())
-        return peak
+    def _count_copy(self, key: int, size: int, change: int) -> None:
+        before = self._bytes_on_device(key)
+        self._copies[key] += change
+        next_power_of_two = 1 << (size - 1).bit_length()
+        self._add(Usage(0, self._bytes_on_device(key) - before, change * size, change * (next_power_of_two - size)))
+
+    def _bytes_on_device(self, key: int) -> int:
+        return 0 if self._copies[key] else self._sizes.get(key, 0)
 
     def _forget(self, key: int) -> None:
-        self._offloaded_sizes.pop(key, None)
-        self.live_bytes -= self._sizes.pop(key)
+        on_device = self._bytes_on_device(key)
+        self._add(Usage(-self._sizes.pop(key), -on_device))
+
+    def _add(self, change: Usage) -> None:
+        self.usage = Usage(*map(operator.add, self.usage, change))
+        if max(change) > 0:
+            self._peak = Usage(*map(max, self._peak, self.usage))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})

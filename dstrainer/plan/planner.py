@@ -1,45 +1,22 @@
-"""Plan one job under its own DeepSpeed config and under each preset."""
+"""Plan one job under its own options, and find those that suit the hardware."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 
 from dstrainer.api.task import Task
 from dstrainer.config import TrainConfig
 from dstrainer.errors import UserError
-from dstrainer.plan.estimate import Estimate, Layout, estimate_memory
+from dstrainer.plan.estimate import Estimate, Layout
+from dstrainer.plan.hardware import Hardware
 from dstrainer.plan.parameter_shapes import Inventory, build_on_meta_device, first_line, take_inventory
-from dstrainer.plan.state_sizes import network_backend
-from dstrainer.plan.trace_activations import trace_passes
+from dstrainer.plan.search import Candidate, Search
+from dstrainer.plan.state_sizes import total_steps
+from dstrainer.plan.trace_activations import Tracer
 from dstrainer.tensors.quantized import can_shard
 from dstrainer.utils.host_memory import resident_bytes
 from dstrainer.zero import accelerator
 from dstrainer.zero.config.resolve import resolve_settings
 from dstrainer.zero.config.settings import Settings
-from dstrainer.zero.memory_model import DEVICE, Stretch
-
-# The share of memory that a plan may fill. The rest is for the plan's own error, and on a GPU for the CUDA
-# context and the allocator's gaps.
-USABLE_SHARE = 0.9
-# Fastest first. On a GPU that is by what a step moves between ranks and to the host. On the CPU offload moves nothing,
-# and brings the fused kernel.
-_GPU_PRESETS = ("zero2", "zero3", "zero2_offload", "zero3_offload", "zero3_offload_all")
-_CPU_PRESETS = ("zero2_offload", "zero3_offload", "zero3_offload_all", "zero2", "zero3")
-
-
-@dataclass(frozen=True)
-class Hardware:
-    ranks: int
-    ranks_per_node: int
-    # `auto`, `cpu` or `cuda`.
-    accelerator: str
-    # Of one device and of one node; None is not limited.
-    device_memory: int | None
-    host_memory: int | None
-
-    def fits(self, estimate: Estimate) -> bool:
-        if self.device_memory is not None and estimate.peaks[DEVICE] > USABLE_SHARE * self.device_memory:
-            return False
-        return self.host_memory is None or estimate.node_host_bytes <= USABLE_SHARE * self.host_memory
 
 
 @dataclass(frozen=True)
@@ -48,49 +25,57 @@ class Plan:
     layout: Layout
     settings: Settings
     inventory: Inventory
-    # Under the job's own DeepSpeed config.
+    # Under the job's own options.
     estimate: Estimate
     # Why activations are not counted; None if they are.
     trace_problem: str | None
-    # Fastest first; empty unless the hardware states some memory.
+    # The job under each preset, fastest first; empty unless the hardware states some memory.
     presets: dict[str, Estimate]
-
-    @property
-    def fastest_fitting(self) -> str | None:
-        """The fastest preset that fits the hardware, if any does."""
-        for name, estimate in self.presets.items():
-            if self.hardware.fits(estimate):
-                return name
-        return None
+    # The fastest way to run it that fits, if there is one.
+    choice: Candidate | None
+    # The run's length, for the wear of a drive; None if it is not known, or nothing goes to one.
+    steps: int | None
 
 
 def make_plan(task: Task, config: TrainConfig, hardware: Hardware) -> Plan:
     """Estimate the job's memory on that hardware, which need not be this machine's."""
     on_cpu = _plans_for_cpu(hardware)
-    precisions = _fast_precisions(on_cpu=on_cpu)
-    settings = resolve_settings(config, hardware.ranks, precisions)
+    settings = resolve_settings(config, hardware.ranks, _fast_precisions(on_cpu=on_cpu))
     networks, other_device_bytes = build_on_meta_device(task, settings)
     inventory = take_inventory(task, networks, config, other_device_bytes)
+    is_shardable = can_shard(networks.values())
 
-    passes: list[list[Stretch]] = []
     trace_problem = None
     try:
-        passes = trace_passes(task, networks, inventory, settings, on_cpu=on_cpu)
+        tracer = Tracer(task, networks, inventory, settings, on_cpu=on_cpu)
+        tracer.trace(settings.micro_batch_size)
     except UserError:
         raise
     except Exception as error:
+        tracer = None
         trace_problem = f"{type(task).__name__}.loss cannot be traced without weights. {first_line(error)}"
 
     # By now this process has imported what a rank imports.
     layout = Layout(hardware.ranks, hardware.ranks_per_node, on_cpu, resident_bytes(), hardware.device_memory)
+    search = Search(settings, inventory, layout, hardware, tracer, is_shardable)
+    own = search.evaluate(settings)
     presets = {}
+    choice = None
     if hardware.device_memory or hardware.host_memory:
-        for name in _candidate_presets(settings, networks, on_cpu=on_cpu):
-            under_preset = resolve_settings(replace(settings.config, deepspeed=name), hardware.ranks, precisions)
-            if under_preset.stage < 3 or can_shard(networks.values()):
-                presets[name] = estimate_memory(under_preset, inventory, layout, passes)
-    estimate = estimate_memory(settings, inventory, layout, passes)
-    return Plan(hardware, layout, settings, inventory, estimate, trace_problem, presets)
+        presets = search.compare_presets()
+        choice = search.choose(own, may_grow=not config.micro_batch_size)
+    spills = any(each and each.settings.spill_dir for each in (own, choice))
+    steps = _steps(task, settings) if spills else None
+    return Plan(hardware, layout, settings, inventory, own.estimate, trace_problem, presets, choice, steps)
+
+
+def _steps(task: Task, settings: Settings) -> int | None:
+    config = settings.config
+    if config.max_epochs or not config.max_steps:
+        # A video run can be planned before its clips exist.
+        with suppress(UserError, OSError):
+            return total_steps(settings, len(task.train_data()))
+    return config.max_steps
 
 
 def _this_host_has_gpu() -> bool:
@@ -109,10 +94,3 @@ def _fast_precisions(*, on_cpu: bool) -> list[str]:
     if is_like_this_host:
         return accelerator.fast_precisions()
     return [] if on_cpu else ["bf16", "fp16"]
-
-
-def _candidate_presets(settings: Settings, networks: Iterable[str], *, on_cpu: bool) -> tuple[str, ...]:
-    """The presets that the job's optimizers can run under, fastest first."""
-    if any(network_backend(settings, name).needs_whole_tensors for name in networks):
-        return ("zero0",)
-    return _CPU_PRESETS if on_cpu else _GPU_PRESETS

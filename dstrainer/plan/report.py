@@ -1,16 +1,19 @@
 """A plan as JSON and as text."""
 
-import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dstrainer.plan.estimate import Estimate, Layout
+from dstrainer.plan.advice import as_word, changed_options, remedies, train_command
+from dstrainer.plan.estimate import Estimate
+from dstrainer.plan.hardware import USABLE_SHARE
 from dstrainer.plan.parameter_shapes import Inventory
-from dstrainer.plan.planner import USABLE_SHARE, Plan
+from dstrainer.plan.planner import Plan
+from dstrainer.plan.spilling import WRITE_BYTES_PER_SECOND
 from dstrainer.plan.state_sizes import disk_bytes, file_sizes
 from dstrainer.utils.sizes import in_gib
 from dstrainer.utils.text import aligned
+from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.memory_model import DEVICE, HOST
 
 _PARTS = (
@@ -20,15 +23,17 @@ _PARTS = (
     "moments",
     "ema",
     "buckets",
+    "disk_buffers",
     "activations",
     "temporaries",
     "other",
     "pinning",
     "process",
 )
-_HIDDEN_WHEN_EMPTY = ("other", "pinning")
+_HIDDEN_WHEN_EMPTY = ("disk_buffers", "other", "pinning")
 _LABELS = {
     "ema": "EMA",
+    "disk_buffers": "buffers for the disk",
     "other": "other models",
     "pinning": "rounding of pinned memory",
     "process": "Python and libraries",
@@ -49,6 +54,7 @@ def describe(plan: Plan, train_words: Sequence[str]) -> dict[str, Any]:
         "activations_problem": plan.trace_problem,
         "checkpoint_bytes": sizes.checkpoint_bytes,
         "disk_bytes": disk_bytes(sizes, settings.config, settings.config.max_steps),
+        "state_on_disk": _state_on_disk(plan, settings, estimate),
         "networks": _parameter_counts(plan.inventory),
         "accelerator": "cpu" if plan.layout.on_cpu else "cuda",
         "ranks": plan.layout.ranks,
@@ -58,8 +64,43 @@ def describe(plan: Plan, train_words: Sequence[str]) -> dict[str, Any]:
         "micro_batch_size": settings.micro_batch_size,
         "accumulation": settings.accumulation,
         "presets": {name: _verdict(plan, each) for name, each in plan.presets.items()},
-        "fastest": plan.fastest_fitting,
-        "command": _train_command(plan, train_words),
+        "fastest": plan.choice.settings.config.deepspeed if plan.choice else None,
+        "choice": _choice(plan),
+        "command": train_command(plan, train_words),
+        "remedies": remedies(plan) if plan.presets and not plan.choice else [],
+    }
+
+
+def _choice(plan: Plan) -> dict[str, Any] | None:
+    if plan.choice is None:
+        return None
+    settings, estimate = plan.choice
+    return {
+        **_verdict(plan, estimate),
+        "changes": changed_options(plan.settings, settings),
+        "micro_batch_size": settings.micro_batch_size,
+        "accumulation": settings.accumulation,
+        "state_on_disk": _state_on_disk(plan, settings, estimate),
+    }
+
+
+def _state_on_disk(plan: Plan, settings: Settings, estimate: Estimate) -> dict[str, Any] | None:
+    """What the state asks of the fullest node's drive."""
+    spill = estimate.node_spill
+    if not spill.total:
+        return None
+    per_step = spill.written_per_step(settings)
+    in_all = per_step * plan.steps if plan.steps else None
+    return {
+        "folder": str(settings.spill_dir),
+        "bytes": spill.total,
+        "written_bytes_per_step": per_step,
+        "write_seconds_per_step": per_step / WRITE_BYTES_PER_SECOND,
+        "steps": plan.steps,
+        "written_bytes": in_all,
+        "drive_tbw": plan.hardware.drive_tbw,
+        "drive_life_steps": int(plan.hardware.drive_tbw * 1e12 / per_step),
+        "drive_life_used": in_all / (plan.hardware.drive_tbw * 1e12) if in_all else None,
     }
 
 
@@ -90,44 +131,6 @@ def _parameter_counts(inventory: Inventory) -> dict[str, dict[str, int]]:
     return counts
 
 
-def without_options(words: Sequence[str], with_value: Collection[str], flags: Collection[str] = ()) -> list[str]:
-    """A command's arguments without those options and their values, and without those flags."""
-    kept = []
-    remaining = iter(words)
-    for word in remaining:
-        if word in with_value:
-            next(remaining, None)
-        elif word.partition("=")[0] not in (*with_value, *flags):
-            kept.append(word)
-    return kept
-
-
-def _train_command(plan: Plan, train_words: Sequence[str]) -> str | None:
-    """The command that trains under the fastest preset that fits, if any does."""
-    preset = plan.fastest_fitting
-    if not preset:
-        return None
-    config = plan.settings.config
-    options: dict[str, object] = {"--deepspeed": preset}
-    if Path(config.deepspeed).expanduser().is_file():
-        # The file may have stated these, and the plan rests on them.
-        for name in ("precision", "global_batch_size", "micro_batch_size"):
-            options[f"--{name}"] = getattr(config, name)
-    words = without_options(train_words, ["--deepspeed_config", *options])
-    for option, value in options.items():
-        words += [option, str(value)]
-    return shlex.join([*_launcher_words(plan.layout), "dstrainer", "train", *words])
-
-
-def _launcher_words(layout: Layout) -> list[str]:
-    if layout.ranks == 1:
-        return []
-    words = ["deepspeed"]
-    if layout.ranks > layout.ranks_per_node:
-        words += ["--hostfile", "HOSTFILE", "--num_nodes", str(layout.ranks // layout.ranks_per_node)]
-    return [*words, "--num_gpus", str(layout.ranks_per_node), "--module"]
-
-
 def _counts_as_text(counts: dict[str, int]) -> str:
     text = f"{counts['trained']:,} trained and {counts['frozen']:,} frozen parameters"
     if "quantized" in counts:
@@ -145,12 +148,28 @@ def as_text(plan: dict[str, Any]) -> str:
     rows["batch"] = f"{plan['micro_batch_size']} a micro-batch, {plan['accumulation']} accumulated"
     rows["checkpoint"] = in_gib(plan["checkpoint_bytes"])
     rows["run's folder"] = f"up to {in_gib(plan['disk_bytes'])}"
-    sections = [aligned(rows), _memory_table(plan)]
+    sections = [aligned(rows | _disk_rows(plan["state_on_disk"])), _memory_table(plan)]
     if plan["activations_problem"]:
         sections.append(f"Activations are not counted, so the run needs more than this: {plan['activations_problem']}")
     if plan["presets"]:
         sections += [_preset_table(plan), _advice(plan)]
     return "\n\n".join(sections)
+
+
+def _disk_rows(disk: dict[str, Any] | None) -> dict[str, str]:
+    if disk is None:
+        return {}
+    life = f"a drive rated for {disk['drive_tbw']:,g} TB written (--drive_tbw)"
+    if disk["steps"]:
+        life = f"{disk['steps']:,} steps use {disk['drive_life_used']:.2%} of {life}"
+    else:
+        life = f"{disk['drive_life_steps']:,} steps use up {life}"
+    return {
+        "state on disk": f"{in_gib(disk['bytes'])} a node, in {disk['folder']}",
+        "written a step": f"{in_gib(disk['written_bytes_per_step'])}, which takes "
+        f"{disk['write_seconds_per_step']:.1f} s at {WRITE_BYTES_PER_SECOND / 1e9:g} GB/s",
+        "drive life": life,
+    }
 
 
 def _memory_table(plan: dict[str, Any]) -> str:
@@ -168,7 +187,7 @@ def _memory_table(plan: dict[str, Any]) -> str:
 
 
 def _preset_table(plan: dict[str, Any]) -> str:
-    rows = [["preset, fastest first", "one device", "one node's host", "fits"]]
+    rows = [["these options under", "one device", "one node's host", "fits"]]
     for name, verdict in plan["presets"].items():
         fits = "yes" if verdict["fits"] else "no"
         rows.append([name, in_gib(verdict["device_bytes"]), in_gib(verdict["node_host_bytes"]), fits])
@@ -179,12 +198,19 @@ def _preset_table(plan: dict[str, Any]) -> str:
 
 def _advice(plan: dict[str, Any]) -> str:
     spare = f"with {1 - USABLE_SHARE:.0%} of the memory to spare"
-    if not plan["command"]:
-        return (
-            f"No preset fits {spare}. Shrink the largest parts above: use more ranks or nodes, a smaller "
-            "--micro_batch_size, shorter samples, --ema.placement sharded, or LoRA."
-        )
-    advice = f"The fastest that fits {spare} is {plan['fastest']}:\n\n  {plan['command']}"
+    choice = plan["choice"]
+    if choice is None:
+        tried = f"No preset fits {spare}."
+        return f"{tried} These would help:\n\n  " + "\n  ".join(plan["remedies"])
+    if not choice["changes"]:
+        return f"The run fits as it is, {spare}, and nothing faster does:\n\n  {plan['command']}"
+    rows = {"change": ", ".join(f"--{name} {as_word(value)}" for name, value in choice["changes"].items())}
+    rows["batch"] = f"{choice['micro_batch_size']} a micro-batch, {choice['accumulation']} accumulated"
+    if choice["device_bytes"]:
+        rows["one device"] = in_gib(choice["device_bytes"])
+    rows["one node's host"] = in_gib(choice["node_host_bytes"])
+    rows |= _disk_rows(choice["state_on_disk"])
+    advice = f"The fastest that fits {spare} is {plan['fastest']}:\n\n{aligned(rows)}\n\n  {plan['command']}"
     if Path(plan["deepspeed"]).expanduser().is_file():
         verdict = "fits" if plan["fits"] else "does not fit"
         advice += (

@@ -6,7 +6,6 @@ buffers and activations.
 
 import copy
 import logging
-import math
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -21,16 +20,25 @@ from dstrainer.distributed.launcher import Placement
 from dstrainer.errors import UserError
 from dstrainer.plan.estimate import Layout
 from dstrainer.plan.parameter_shapes import Inventory, build_on_meta_device, take_inventory
-from dstrainer.plan.state_sizes import FileSizes, disk_bytes, ema_bytes, file_sizes, moment_bytes
+from dstrainer.plan.spilling import Spill, spill_of
+from dstrainer.plan.state_sizes import (
+    FileSizes,
+    disk_bytes,
+    ema_bytes,
+    file_sizes,
+    moment_bytes,
+    scale_bytes,
+    total_steps,
+)
 from dstrainer.utils.host_memory import host_limit, resident_bytes
 from dstrainer.utils.sizes import in_gib
 from dstrainer.zero import accelerator
 from dstrainer.zero.config.settings import Settings
-from dstrainer.zero.memory_model import FP32
+from dstrainer.zero.memory_model import FP32, lean_master_width
 
 logger = logging.getLogger(__name__)
 
-_REMEDY = "`dstrainer plan` with these options, --device_memory and --host_memory compares the presets."
+_REMEDY = "`dstrainer plan` with these options, --device_memory and --host_memory looks for settings that fit."
 
 
 def warn_unless_it_fits(
@@ -55,8 +63,9 @@ def warn_unless_it_fits(
             inventory = take_inventory(task, networks, settings.config, other_device_bytes)
             _check_memory(settings, inventory, layout)
             sizes = file_sizes(settings, inventory)
-            folder_bytes = disk_bytes(sizes, settings.config, _total_steps(settings, samples))
-            _check_disk(sizes, folder_bytes // disks, folder)
+            folder_bytes = disk_bytes(sizes, settings.config, total_steps(settings, samples))
+            scratch_bytes = _node_spill(settings, inventory, layout).total
+            _check_disk(sizes, folder_bytes // disks, folder, _bytes_beside(folder, settings.spill_dir, scratch_bytes))
 
     if not type(task).__module__.startswith("dstrainer."):
         return check
@@ -80,7 +89,8 @@ def minimum_memory(settings: Settings, inventory: Inventory, layout: Layout) -> 
     # What one rank holds.
     weights = inventory.weight_bytes(settings.dtype) // weight_shards
     moments = sum(moment_bytes(settings, parameter) for parameter in inventory.trained)
-    state = (_master_and_gradient_bytes(settings) * inventory.count(trained=True) + moments) // state_shards
+    width = _master_and_gradient_bytes(settings, on_cpu=layout.on_cpu)
+    state = (width * inventory.count(trained=True) + moments) // state_shards
     host = layout.process_bytes * (1 + config.loader_workers)
     device = inventory.buffer_bytes + inventory.other_device_bytes
     if settings.offloads("param"):
@@ -98,7 +108,7 @@ def minimum_memory(settings: Settings, inventory: Inventory, layout: Layout) -> 
     ema = sum(ema_bytes(settings, parameter) for parameter in inventory.trained)
     if config.ema.placement == "sharded":
         ema = layout.ranks_per_node * ema // state_shards
-    node_host = layout.ranks_per_node * host + ema
+    node_host = layout.ranks_per_node * host + ema - _node_spill(settings, inventory, layout).total
     if settings.stage != 3:
         # Whole models pass through host memory as they load, which may be the peak when little is trained.
         loading = min(layout.ranks_per_node, config.ranks_loading_at_once) * weights
@@ -106,28 +116,40 @@ def minimum_memory(settings: Settings, inventory: Inventory, layout: Layout) -> 
     return node_host, device
 
 
-def _master_and_gradient_bytes(settings: Settings) -> int:
+def _node_spill(settings: Settings, inventory: Inventory, layout: Layout) -> Spill:
+    """What rank 0's node keeps on disk, if the ranks' shares are even."""
+    masters = lean_master_width(settings, on_cpu=layout.on_cpu) * inventory.count(trained=True)
+    moments = sum(moment_bytes(settings, each) - scale_bytes(settings, each) for each in inventory.trained)
+    ema = sum(ema_bytes(settings, each) for each in inventory.trained)
+    if settings.config.ema.placement == "sharded":
+        ema //= layout.ranks
+    of_rank_0 = spill_of(settings, masters // layout.ranks, moments // layout.ranks, ema)
+    return of_rank_0.on_node(settings, layout.ranks_per_node)
+
+
+def _bytes_beside(folder: Path, spill_dir: Path | None, scratch_bytes: int) -> int:
+    """What state on disk takes of the file system that holds `folder`."""
+    if spill_dir is None:
+        return 0
+    # The run makes that folder later.
+    existing = next(path for path in (spill_dir, *spill_dir.parents) if path.exists())
+    return scratch_bytes if existing.stat().st_dev == folder.stat().st_dev else 0
+
+
+def _master_and_gradient_bytes(settings: Settings, *, on_cpu: bool) -> int:
     """The bytes per trained parameter, beside its weight and its moments."""
     width = settings.dtype.itemsize
     if not settings.offloads("optimizer"):
         # An fp32 weight can be its own master.
         return width if width == FP32 else FP32 + width
     if settings.is_lean:
-        return FP32 + width
+        return lean_master_width(settings, on_cpu=on_cpu) + width
     # DeepSpeed's own offload keeps each gradient in fp32 as well.
     return FP32 + width + FP32
 
 
 def _do_nothing(networks: Mapping[str, nn.Module]) -> None:
     pass
-
-
-def _total_steps(settings: Settings, samples: int) -> int:
-    config = settings.config
-    by_epochs = math.ceil(samples * (config.max_epochs or 1) / settings.global_batch_size)
-    if config.max_steps and config.max_epochs:
-        return min(config.max_steps, by_epochs)
-    return config.max_steps or by_epochs
 
 
 def _check_memory(settings: Settings, inventory: Inventory, layout: Layout) -> None:
@@ -151,7 +173,7 @@ def _check_memory(settings: Settings, inventory: Inventory, layout: Layout) -> N
         )
 
 
-def _check_disk(sizes: FileSizes, folder_bytes: int, folder: Path) -> None:
+def _check_disk(sizes: FileSizes, folder_bytes: int, folder: Path, scratch_bytes: int) -> None:
     """Warn unless the disk has room for what `folder` still lacks of `folder_bytes`, and for one more checkpoint."""
     checkpoint_dir = CheckpointDir(folder / FOLDER_NAME)
     stored = len(checkpoint_dir.steps())
@@ -159,12 +181,14 @@ def _check_disk(sizes: FileSizes, folder_bytes: int, folder: Path) -> None:
     to_come = max(folder_bytes - written, min(folder_bytes, sizes.state_bytes))
     # The checkpoints' folder may be a link to another disk.
     free = shutil.disk_usage(checkpoint_dir.path if checkpoint_dir.path.exists() else folder).free
+    free = max(0, free - scratch_bytes)
     if to_come > free:
         logger.warning(
             "This run will not fit on the disk: its checkpoints, of %s each, and its final model need about %s more in "
-            "%s, and %s is free. Make room, lower --checkpoint.keep, or choose another --output_dir.",
+            "%s, and %s is free%s. Make room, lower --checkpoint.keep, or choose another --output_dir.",
             in_gib(sizes.checkpoint_bytes),
             in_gib(to_come),
             folder,
             in_gib(free),
+            " beside the state on disk" if scratch_bytes else "",
         )

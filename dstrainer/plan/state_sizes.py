@@ -34,6 +34,13 @@ def moment_bytes(settings: Settings, parameter: ParameterShape) -> int:
     return network_backend(settings, parameter.network).state_bytes(parameter.shape)
 
 
+def scale_bytes(settings: Settings, parameter: ParameterShape) -> int:
+    """The part of `moment_bytes` that never goes to a disk: the scales of the host kernel's 8-bit codes."""
+    if network_backend(settings, parameter.network).encoding_for(parameter.shape) != "host8":
+        return 0
+    return moment_bytes(settings, parameter) - 2 * parameter.numel
+
+
 def ema_bytes(settings: Settings, parameter: ParameterShape) -> int:
     """The size of a trained parameter's EMA weights, over all ranks."""
     has_ema = settings.config.of_network(parameter.network).ema.decay
@@ -56,6 +63,15 @@ def file_sizes(settings: Settings, inventory: Inventory) -> FileSizes:
         frozen_bytes=settings.dtype.itemsize * inventory.count(trained=False),
         final_bytes=masters + ema + exports * exported_frozen,
     )
+
+
+def total_steps(settings: Settings, samples: int) -> int:
+    """The length of a run whose data has that many samples."""
+    config = settings.config
+    by_epochs = math.ceil(samples * (config.max_epochs or 1) / settings.global_batch_size)
+    if config.max_steps and config.max_epochs:
+        return min(config.max_steps, by_epochs)
+    return config.max_steps or by_epochs
 
 
 def disk_bytes(sizes: FileSizes, config: TrainConfig, steps: int | None) -> int:

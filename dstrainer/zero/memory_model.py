@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from deepspeed.runtime.engine import MEMORY_OPT_ALLREDUCE_SIZE
 
+from dstrainer.update.scratch_file import PAGE
+from dstrainer.update.windows import DEVICE_WINDOWS, HOST_WINDOWS, MAX_WINDOW
 from dstrainer.zero.config.read import lookup
 from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.patches import grad_norm
@@ -25,6 +27,15 @@ _FP64 = 8
 def held(place: str, **parts: int) -> Held:
     """The bytes of the named parts, all in one place."""
     return Counter({(place, part): size for part, size in parts.items()})
+
+
+def lean_master_width(settings: Settings, *, on_cpu: bool) -> int:
+    """The bytes of a master that lean offload stores beside its weight, in host memory or on disk."""
+    width = settings.dtype.itemsize
+    if settings.split_obstacle is None:
+        return FP32 - width
+    is_own_master = width == FP32 and (on_cpu or settings.offloads("param"))
+    return 0 if settings.spill_dir and is_own_master else FP32
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,14 @@ class Footprint:
         # What a 16-bit tensor's fp32 copy takes. In fp32 there is no copy.
         self.twin_width = FP32 if self.width < FP32 else 0
         self.weights = self.width * (self.total + sum(self.frozen)) + self.quantized_bytes
+        self.update_options = self.settings.update_options(self.ranks)
+        self.master_width = lean_master_width(self.settings, on_cpu=self.on_cpu)
+        weights_on_host = self.on_cpu or self.settings.offloads("param")
+        # Whether the update fetches the masters' upper halves from the device.
+        self.downloads_weights = self.update_options.splits_masters and not weights_on_host
+        # The elements that a lean update works on at once, as `window_length` has it.
+        share = self.shard // (HOST_WINDOWS if weights_on_host else DEVICE_WINDOWS)
+        self.window = min(self.shard, MAX_WINDOW, 1 << (max(PAGE, share).bit_length() - 1))
 
     def fragment(self, numel: int) -> int:
         """The most that one rank updates of a parameter."""
@@ -141,11 +160,13 @@ class Footprint:
         return max(norm_bytes, self.twin_width * numel)
 
     def _lean_state(self) -> Held:
-        """Lean offload's masters, gradient buffer and staging buffers."""
+        """Lean offload's masters, wherever they are kept, its gradient buffer and its staging buffers."""
         staging = 0
         if self.accumulates and not self.on_cpu:
-            staging = 2 * self.width * math.ceil(self.shard / STAGING_PARTS)
-        return held(HOST, masters=FP32 * self.shard, gradients=self.width * self.shard, buckets=staging)
+            staging += 2 * self.width * math.ceil(self.shard / STAGING_PARTS)
+        if self.downloads_weights:
+            staging += 2 * self.width * self.window
+        return held(HOST, masters=self.master_width * self.shard, gradients=self.width * self.shard, buckets=staging)
 
     def _downloading(self, waiting: list[int]) -> Held:
         """The gradients that a single rank keeps on its device until their copies have ended."""

@@ -14,12 +14,13 @@ from dstrainer import UserError
 from dstrainer.cli import command_parser
 from dstrainer.cli.train import parse_job
 from dstrainer.plan import startup_check
+from dstrainer.plan.hardware import Hardware
 from dstrainer.plan.parameter_shapes import take_inventory
-from dstrainer.plan.planner import Hardware, make_plan
+from dstrainer.plan.planner import make_plan
 from dstrainer.utils.host_memory import host_limit
 from dstrainer.utils.sizes import GIB, parse_size
 from duel_task import DUEL
-from planning import plan_of, plan_text
+from planning import plan_of
 from tiny_models import write_rows
 from toy_task import TOY
 
@@ -40,7 +41,7 @@ def test_the_parts_follow_the_layout(large):
     count = alone["networks"]["model"]["trained"]
     assert count == 1_071_681_536 and alone["activations_counted"]
     host = {part: size / count for part, size in alone["parts"]["host"].items()}
-    assert [host[part] for part in ("masters", "gradients", "moments", "ema")] == pytest.approx([4, 2, 2.03, 4], 0.01)
+    assert [host[part] for part in ("masters", "gradients", "moments", "ema")] == pytest.approx([2, 2, 2.03, 4], 0.01)
     assert alone["parts"]["device"]["weights"] == pytest.approx(2 * count, 0.01)
     shared = plan_of(large | {"deepspeed": "zero3_offload", "ranks": 8, "ranks_per_node": 4})
     assert shared["parts"]["device"]["weights"] == pytest.approx(2 * count / 8, 0.01)
@@ -48,8 +49,8 @@ def test_the_parts_follow_the_layout(large):
     own = shared["parts"]["host"]
     assert shared["host_bytes"] == pytest.approx(own["process"] + 2 * count, 0.01)
     state = own["masters"] + own["gradients"] + own["moments"]
-    assert state == pytest.approx(8.03 * count / 8, 0.03)
-    assert shared["node_host_bytes"] == pytest.approx(4 * (own["process"] + state), 0.01)
+    assert state == pytest.approx(6.03 * count / 8, 0.03)
+    assert shared["node_host_bytes"] == pytest.approx(4 * (own["process"] + state + own["buckets"]), 0.01)
 
 
 def test_activations_follow_the_batch_and_where_they_are_kept(large):
@@ -78,7 +79,9 @@ def test_zero2_fits_a_device_that_holds_the_weights_once(large):
 
 def test_zero3_gathers_less_on_a_device_that_its_state_fills(large):
     def gathered(device_memory):
-        plan = plan_of(large | {"deepspeed": "zero3", "ranks": 2, "device_memory": device_memory})
+        plan = plan_of(
+            large | {"deepspeed": "zero3", "ranks": 2, "micro_batch_size": 1, "device_memory": device_memory}
+        )
         return plan["parts"]["device"]["buckets"]
 
     layer_bytes = 2 * 4096 * (4 * 4096 + 3 * 11008)
@@ -86,7 +89,7 @@ def test_zero3_gathers_less_on_a_device_that_its_state_fills(large):
 
 
 def test_it_names_the_fastest_preset_that_fits_in_a_command_that_parses(large):
-    options = large | {"ranks": 2, "host_memory": "64GiB", "output_dir": "my run"}
+    options = large | {"ranks": 2, "micro_batch_size": 1, "host_memory": "64GiB", "output_dir": "my run"}
     assert plan_of(options | {"device_memory": "80GB"})["fastest"] == "zero2"
     tight = plan_of(options | {"device_memory": "6GiB"})
     assert tight["fastest"] == "zero2_offload" and not tight["presets"]["zero3"]["fits"]
@@ -94,7 +97,6 @@ def test_it_names_the_fastest_preset_that_fits_in_a_command_that_parses(large):
     assert command[:6] == ["deepspeed", "--num_gpus", "2", "--module", "dstrainer", "train"]
     _, config, _ = parse_job(command_parser("train"), command[6:])
     assert (config.deepspeed, config.output_dir) == ("zero2_offload", "my run")
-    assert "No preset fits" in plan_text(options | {"device_memory": "100MiB"})
 
 
 def test_it_counts_every_network_and_foretells_the_checkpoint(tmp_path):
@@ -117,6 +119,7 @@ def test_sizes_as_people_write_them(text, size):
     ("options", "message"),
     [
         ({"host_memory": "lots"}, "--host_memory lots is not a size"),
+        ({"drive_tbw": 0}, "--drive_tbw is 0"),
         ({"ranks": 0}, "--ranks is 0"),
         ({"ranks": 8, "ranks_per_node": 3}, "must divide --ranks"),
         ({"accelerator": "cpu", "device_memory": "1GB"}, "leave out --device_memory"),
@@ -154,12 +157,13 @@ def test_a_limit_of_an_enclosing_cgroup_counts(tmp_path, monkeypatch, group, mou
         {"deepspeed": "zero2_offload", "lean_offload": False, "optimizer.name": "adamw"},
         {"deepspeed": "zero3", "precision": "fp32", "ema.decay": 0.99, "ema.placement": "sharded"},
         {"deepspeed": "zero3_offload_all", "accelerator": "cpu"},
+        {"deepspeed": "zero3_nvme", "host_state_budget": "2GB", "ema.decay": 0.99},
     ],
     ids=lambda options: "-".join(map(str, options.values())),
 )
 def test_the_start_up_formula_counts_the_state_and_stays_below_the_plans_peak(large, options):
     parsed, config, _ = parse_job(command_parser("plan"), words(large | options))
-    plan = make_plan(parsed.task, config, Hardware(4, 4, parsed.accelerator, None, None))
+    plan = make_plan(parsed.task, config, Hardware(4, 4, parsed.accelerator, None, None, 1))
     node_host, device = startup_check.minimum_memory(plan.settings, plan.inventory, plan.layout)
     assert node_host <= plan.estimate.node_host_bytes
     assert device <= plan.estimate.peaks["device"]
@@ -180,6 +184,21 @@ def test_train_warns_before_it_loads_a_model_that_fits_neither_memory_nor_disk(l
         train_here(large | {"accelerator": None, "task.model": tmp_path / "model", "output_dir": tmp_path / "run"})
     log = RunLog(tmp_path / "run").text
     assert "will not fit in host memory" in log and "will not fit on the disk" in log
+
+
+def test_state_on_disk_counts_against_the_disk_and_not_against_memory(large, tmp_path, monkeypatch):
+    def warnings(name, **options):
+        with pytest.raises(UserError, match="cannot load its weights"):
+            train_here(large | {"accelerator": None, "max_steps": 1, "output_dir": tmp_path / name} | options)
+        log = RunLog(tmp_path / name).text
+        return ["will not fit in host memory" in log, "will not fit on the disk" in log]
+
+    # In memory: 8 bytes for each of 1.07B parameters, or 4. On the disk: 10 for checkpoint and model, or 14.
+    monkeypatch.setattr(startup_check, "resident_bytes", lambda: 0)
+    monkeypatch.setattr(startup_check, "host_limit", lambda used: (6e9, "that is available"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=13e9))
+    assert warnings("memory") == [True, False]
+    assert warnings("disk", deepspeed="zero3_nvme") == [False, True]
 
 
 def test_a_users_task_is_weighed_too_and_a_run_that_fits_is_not_warned(tmp_path, monkeypatch):
