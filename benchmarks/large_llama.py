@@ -72,20 +72,25 @@ def python(*arguments: object, **env: str) -> float:
 class Bench:
     folder: Path
     stage: int
+    # What goes before `-m dstrainer`, such as the simulated device.
+    wrapper: tuple[str, ...] = ()
 
     def prepare(self, layers: int, width: int = WIDTH) -> int:
         model = llama(layers, width)
         model.save_pretrained(self.folder / "model")
         (self.folder / "data.jsonl").write_text('{"input_ids": [0, 1, 2, 3]}\n' * 64)
-        (self.folder / "ds.json").write_text(json.dumps({"zero_optimization": zero_block(self.stage)}))
+        self.write_config()
         return int(model.num_parameters())
+
+    def write_config(self) -> None:
+        (self.folder / "ds.json").write_text(json.dumps({"zero_optimization": zero_block(self.stage)}))
 
     def train(self, name: str, ranks: int, steps: int, *options: str) -> list[dict[str, float]]:
         folder = self.folder
         task = [f"--task.model={folder / 'model'}", f"--task.data={folder / 'data.jsonl'}", "--task.pack=false"]
         engine = [f"--deepspeed={folder / 'ds.json'}", "--precision=bf16", "--gradient_checkpointing=false"]
         run = [f"--output_dir={folder / name}", "--global_batch_size=2", "--max_steps=99", f"--stop_at_step={steps}"]
-        python(*torchrun(ranks), "-m", "dstrainer", "train", *task, *engine, *run, *options)
+        python(*torchrun(ranks), *self.wrapper, "-m", "dstrainer", "train", *task, *engine, *run, *options)
         return [json.loads(line) for line in (folder / name / "metrics.jsonl").read_text().splitlines()]
 
 
@@ -95,5 +100,5 @@ def peak_resident_bytes() -> int:
 
 def report(verdicts: dict[str, bool]) -> bool:
     for claim, met in verdicts.items():
-        print(f"{'met' if met else 'MISSED':<7}{claim}")
+        print(f"{'met' if met else 'MISSED':<7}{claim}", flush=True)
     return all(verdicts.values())

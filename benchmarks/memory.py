@@ -1,14 +1,15 @@
 """Peak memory for each parameter, and the time of `engine.step()`, beside stock DeepSpeed and bitsandbytes.
 
-    python benchmarks/memory.py [--chart docs/memory.svg] [--cuda]
+    python benchmarks/memory.py [--chart docs/memory.svg] [--cuda | --simulated]
 
 bf16, optimizer offloaded, 4 tokens a step. Bytes per parameter is the growth of peak resident memory from 104M to
 412M parameters; dstrainer's includes validation, saves and the final export. It needs about 18 GB of memory, and
-the chart needs matplotlib. The exit status is 1 on a miss.
+libaio-dev for ZeRO-Infinity. The chart needs matplotlib. The exit status is 1 on a miss.
 """
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import sys
@@ -31,11 +32,16 @@ from large_llama import (
 )
 
 STEPS = 4
+# For the rows whose time is compared with a peer's.
+BLOCKING = "--overlap_update=false"
 OURS, ACCUMULATING, TWO_RANKS = "dstrainer", "dstrainer, accumulating", "dstrainer, a rank of two"
 STOCK, TUNED, BITSANDBYTES = "DeepSpeedCPUAdam", "the same, allocator tuned", "bitsandbytes AdamW8bit"
 TUNED_ACCUMULATING = "tuned and accumulating"
+ON_DISK = "dstrainer, state on disk"
+INFINITY = "ZeRO-Infinity, tuned"
 PEERS = (STOCK, TUNED, TUNED_ACCUMULATING, BITSANDBYTES)
-BYTE_TARGETS = {OURS: 10.5, ACCUMULATING: 12.5, TWO_RANKS: 5.8}
+BYTE_TARGETS = {OURS: 8.4, ACCUMULATING: 8.4, ON_DISK: 4.5, TWO_RANKS: 4.4}
+SIMULATED_HOST_TARGET = 6.3
 SPEED_TARGETS = {STOCK: 1.3, BITSANDBYTES: 25}
 # Resident memory scatters by this much between equal steps.
 NOISE = 1.01
@@ -57,7 +63,11 @@ def peer_rank(folder: Path, stage: int, peer: str) -> None:
 
     model = AutoModelForCausalLM.from_pretrained(folder / "model")
     config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": zero_block(stage)}
-    micro_batches = 2 if peer == TUNED_ACCUMULATING else 1
+    if peer == INFINITY:
+        config["zero_optimization"]["offload_optimizer"] = {"device": "nvme", "nvme_path": str(folder / "swap")}
+        # By default the whole model is one sub-group, which is swapped in whole.
+        config["zero_optimization"]["sub_group_size"] = 2**24
+    micro_batches = 2 if peer in (TUNED_ACCUMULATING, INFINITY) else 1
     config["gradient_accumulation_steps"] = micro_batches
     if peer == BITSANDBYTES:
         from bitsandbytes.optim import AdamW8bit
@@ -84,7 +94,7 @@ def peer_rank(folder: Path, stage: int, peer: str) -> None:
 
 
 def measure_peer(bench: Bench, peer: str) -> Cost:
-    env = {"MALLOC_MMAP_THRESHOLD_": str(2**20)} if peer in (TUNED, TUNED_ACCUMULATING) else {}
+    env = {"MALLOC_MMAP_THRESHOLD_": str(2**20)} if peer in (TUNED, TUNED_ACCUMULATING, INFINITY) else {}
     python(*torchrun(1), __file__, "--stages", bench.stage, "--peer", peer, bench.folder, **env)
     return Cost(*json.loads((bench.folder / "peer.json").read_text()))
 
@@ -104,12 +114,16 @@ def measure_ours(bench: Bench, ranks: int, *options: str, resume: bool = False) 
 
 def measure(bench: Bench, *, is_large: bool, cuda: bool) -> dict[str, Cost]:
     costs = {
-        OURS: measure_ours(bench, 1, "--global_batch_size=1", resume=is_large),
+        OURS: measure_ours(bench, 1, "--global_batch_size=1", BLOCKING, resume=is_large),
         ACCUMULATING: measure_ours(bench, 1, "--loader_workers=1"),
     }
     if bench.stage == 3 and not cuda:
         costs[TWO_RANKS] = measure_ours(bench, 2)
-    return costs | {peer: measure_peer(bench, peer) for peer in PEERS}
+    peers = list(PEERS)
+    if bench.stage == 3:
+        costs[ON_DISK] = measure_ours(bench, 1, f"--offload_dir={bench.folder}", BLOCKING, resume=is_large)
+        peers.append(INFINITY)
+    return costs | {peer: measure_peer(bench, peer) for peer in peers}
 
 
 def compare(stage: int, *, cuda: bool) -> tuple[bool, dict[str, float]]:
@@ -136,7 +150,25 @@ def compare(stage: int, *, cuda: bool) -> tuple[bool, dict[str, float]]:
         verdicts[f"engine.step(): {speed:.2f} times as fast as with {peer} (target {least})"] = speed >= least
     workers = (large[ACCUMULATING].worker_bytes - small[ACCUMULATING].worker_bytes) / added
     verdicts[f"A loader worker: {workers:.3f} bytes per parameter (target 0.05)"] = workers <= 0.05
-    return report(verdicts | phase_verdicts(large[OURS].phases)), growth
+    for name in (OURS, ON_DISK):
+        if name in large:
+            verdicts |= {f"{name}. {claim}": met for claim, met in phase_verdicts(large[name].phases).items()}
+    return report(verdicts), growth
+
+
+def on_simulated_device(stage: int) -> bool:
+    """The simulated device's memory is resident too, so the host's is the rest."""
+    sizes = []
+    host_bytes = []
+    for layers in (3, 27):
+        with tempfile.TemporaryDirectory() as folder:
+            bench = Bench(Path(folder), stage, ("-m", "simulated_device"))
+            sizes.append(bench.prepare(layers))
+            cost = measure_ours(bench, 1)
+            host_bytes.append(cost.host_bytes - cost.device_bytes)
+    growth = (host_bytes[1] - host_bytes[0]) / (sizes[1] - sizes[0])
+    claim = f"ZeRO-{stage} on the simulated device: {growth:.2f} bytes in host memory (target {SIMULATED_HOST_TARGET})"
+    return report({claim: growth <= SIMULATED_HOST_TARGET})
 
 
 def phase_verdicts(peaks: dict[str, int]) -> dict[str, bool]:
@@ -152,11 +184,12 @@ def draw(growths: dict[int, dict[str, float]], path: Path) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams |= {"svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
-    names, height = [OURS, ACCUMULATING, STOCK, TUNED, BITSANDBYTES], 0.8 / len(growths)
+    names, height = [OURS, ON_DISK, STOCK, TUNED, INFINITY, BITSANDBYTES], 0.8 / len(growths)
     figure, axes = pyplot.subplots(figsize=(7, 3), layout="constrained")
     for number, (stage, growth) in enumerate(growths.items()):
-        places = [row - 0.4 + (number + 0.5) * height for row in range(len(names))]
-        axes.bar_label(axes.barh(places, [growth[name] for name in names], height, label=f"ZeRO-{stage}"), fmt=" %.1f")
+        shown = [name for name in names if name in growth]
+        places = [names.index(name) - 0.4 + (number + 0.5) * height for name in shown]
+        axes.bar_label(axes.barh(places, [growth[name] for name in shown], height, label=f"ZeRO-{stage}"), fmt=" %.1f")
     axes.set(yticks=range(len(names)), yticklabels=names, xlabel="Peak memory, bytes per parameter")
     axes.invert_yaxis()
     axes.legend(frameon=False)
@@ -168,11 +201,16 @@ def main() -> int:
     parser.add_argument("--stages", type=int, nargs="+", choices=[2, 3], default=[2, 3])
     parser.add_argument("--chart", type=Path, help="draw the bytes per parameter into this file; needs matplotlib")
     parser.add_argument("--cuda", action="store_true", help="run on a GPU, and add its peak to the host's")
+    parser.add_argument("--simulated", action="store_true", help="only the host's share, on the simulated device")
     parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.peer:
         peer_rank(Path(arguments.peer[1]), arguments.stages[0], arguments.peer[0])
         return 0
+    if arguments.simulated:
+        ENVIRONMENT["PYTHONPATH"] += f"{os.pathsep}{Path(__file__).parents[1] / 'tests' / 'support'}"
+        results = [on_simulated_device(stage) for stage in arguments.stages]
+        return 0 if all(results) else 1
     if arguments.cuda:
         import torch
 

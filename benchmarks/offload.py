@@ -1,0 +1,145 @@
+"""The update's time: hidden behind a forward pass, streamed from a disk, and blocking.
+
+    python benchmarks/offload.py [hidden] [disk] [blocking --baseline CHECKOUT]
+
+412M parameters in bf16 on one CPU rank, with 4 tokens a step. The state goes to the folder for temporary files.
+CHECKOUT is another version of dstrainer, with its kernel built. The exit status is 1 on a miss.
+"""
+
+import argparse
+import mmap
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import large_llama
+from dstrainer import Callback, Trainer
+from large_llama import Bench, report
+
+LAYERS = 27
+STEPS = 7
+# The first updates learn the order of the weights, and write the file's blocks for the first time.
+WARM_UP_STEPS = 3
+MIN_HIDDEN = 0.8
+MAX_DISK_RATIO = 1.3
+# The low halves of the masters, and both moments' codes.
+DISK_BYTES_PER_PARAMETER = 4
+BLOCKING = "--overlap_update=false"
+
+
+@dataclass
+class IdleForward(Callback):
+    """Stands in for a GPU: each layer's forward leaves the cores idle for its share of `seconds`."""
+
+    seconds: float
+
+    def on_start(self, trainer: Trainer) -> None:
+        layers = trainer.networks["model"].model.layers
+        for layer in layers:
+            layer.register_forward_pre_hook(lambda *_: time.sleep(self.seconds / len(layers)))
+
+
+def medians(bench: Bench, *options: str) -> dict[str, float]:
+    lines = bench.train("run", 1, STEPS, "--global_batch_size=1", "--checkpoint.enabled=false", *options)
+    shutil.rmtree(bench.folder / "run")
+    names = [name for name in lines[0] if name.endswith("_seconds")]
+    return {
+        name.removesuffix("_seconds"): statistics.median(line[name] for line in lines[WARM_UP_STEPS:]) for name in names
+    }
+
+
+def hidden(bench: Bench, title: str, idle_seconds: float, *options: str) -> dict[str, bool]:
+    options += ("--callbacks+=offload.IdleForward", f"--callbacks.seconds={idle_seconds}")
+    blocking = medians(bench, *options, BLOCKING)
+    overlapped = medians(bench, *options)
+    share = (blocking["step"] - overlapped["step"]) / blocking["optimizer"]
+    claim = (
+        f"{title}: a step takes {overlapped['step']:.2f} s for {blocking['step']:.2f} s. It waits "
+        f"{overlapped['optimizer_wait']:.3f} s for an update of {blocking['optimizer']:.3f} s, and {share:.0%} of that "
+        f"is gone from the step (target {MIN_HIDDEN:.0%})"
+    )
+    return {claim: share >= MIN_HIDDEN and blocking["optimizer"] < idle_seconds}
+
+
+def bare_seconds(folder: Path, size: int) -> float:
+    """To read and write `size` bytes with direct I/O, in turn or from two threads, whichever is faster."""
+    block = 16 << 20
+    buffers = [mmap.mmap(-1, block, flags=mmap.MAP_PRIVATE) for _ in range(2)]
+    for buffer in buffers:
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+        buffer.write(os.urandom(block))
+    descriptor = os.open(folder, os.O_TMPFILE | os.O_RDWR | os.O_DIRECT)
+    os.posix_fallocate(descriptor, 0, size)
+
+    def one_pass(call: Callable[..., int], buffer: mmap.mmap) -> None:
+        for position in range(0, size - block + 1, block):
+            call(descriptor, [buffer], position)
+
+    def timed(threads: int) -> float:
+        started = time.perf_counter()
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(one_pass, (os.preadv, os.pwritev), buffers))
+        return (time.perf_counter() - started) * size / (size - size % block)
+
+    one_pass(os.pwritev, buffers[1])
+    seconds = min(statistics.median(timed(threads) for _ in range(3)) for threads in (1, 2))
+    os.close(descriptor)
+    return seconds
+
+
+def on_disk(bench: Bench, parameters: int) -> dict[str, bool]:
+    size = DISK_BYTES_PER_PARAMETER * parameters
+    # Before and after, since a shared drive's speed drifts.
+    before = bare_seconds(bench.folder, size)
+    times = medians(bench, f"--offload_dir={bench.folder}")
+    bare = (before + bare_seconds(bench.folder, size)) / 2
+    claim = (
+        f"State on disk: a step takes {times['step']:.2f} s and its update {times['optimizer']:.2f} s, and the bare "
+        f"reads and writes {bare:.2f} s: {times['step'] / bare:.2f} times (target {MAX_DISK_RATIO})"
+    )
+    return {claim: times["step"] <= MAX_DISK_RATIO * bare}
+
+
+def blocking_beside(bench: Bench, baseline: Path) -> dict[str, bool]:
+    ours = medians(bench, BLOCKING)["optimizer"]
+    own_path = large_llama.ENVIRONMENT["PYTHONPATH"]
+    # Without the second, `python -m` would find the package in the current folder.
+    large_llama.ENVIRONMENT |= {"PYTHONPATH": str(baseline), "PYTHONSAFEPATH": "1"}
+    theirs = medians(bench)["optimizer"]
+    large_llama.ENVIRONMENT["PYTHONPATH"] = own_path
+    return {f"ZeRO-{bench.stage}, blocking: {ours:.3f} s, and {theirs:.3f} s in the baseline": ours <= theirs}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=["hidden", "disk"])
+    parser.add_argument("--baseline", type=Path)
+    arguments = parser.parse_args()
+    if "blocking" in arguments.parts and not arguments.baseline:
+        parser.error("blocking needs --baseline")
+    are_met = []
+    with tempfile.TemporaryDirectory() as folder:
+        parameters = Bench(Path(folder), 2).prepare(LAYERS)
+        for stage in (2, 3):
+            bench = Bench(Path(folder), stage)
+            bench.write_config()
+            if "blocking" in arguments.parts:
+                are_met.append(report(blocking_beside(bench, arguments.baseline)))
+            if "hidden" in arguments.parts:
+                are_met.append(report(hidden(bench, f"ZeRO-{stage}", 0.6)))
+        if "disk" in arguments.parts:
+            are_met.append(report(on_disk(bench, parameters)))
+        if "hidden" in arguments.parts:
+            are_met.append(report(hidden(bench, "ZeRO-3 on disk", 4.0, f"--offload_dir={folder}")))
+    return 0 if all(are_met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
