@@ -65,7 +65,8 @@ class _Scorer:
         return cross_entropy(logits, self._targets, ignore_index=IGNORE_INDEX, reduction="sum")
 
     def loss_of_hidden(self, head: nn.Linear, transform: LogitTransform, hidden: torch.Tensor) -> torch.Tensor:
-        if len(self._targets) * head.out_features <= LOGITS_AT_ONCE:
+        # peft's copy of a tied head has `in_features` and `out_features` the wrong way round.
+        if len(self._targets) * len(head.weight) <= LOGITS_AT_ONCE:
             return self.loss_of_logits(transform(nn.Linear.forward(head, hidden)))
         total, self.correct = _SlicedLoss.apply(hidden.flatten(0, -2), head.weight, head.bias, self._targets, transform)
         return total

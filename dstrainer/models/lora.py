@@ -20,10 +20,12 @@ def with_lora(
     *,
     task_type: str | None = "CAUSAL_LM",
     default_targets: str = "all-linear",
+    keep_tied: bool = False,
 ) -> nn.Module:
     """Return the model with an adapter, or as it is if the rank is 0.
 
-    `default_targets` is a regular expression for the whole names of the modules to adapt.
+    `default_targets` is a regular expression for the whole names of the modules to adapt. With `keep_tied`, the
+    trained copies of a tied embedding and head are one tensor.
     """
     if options.rank <= 0:
         if options != Lora():
@@ -44,6 +46,7 @@ def with_lora(
         target_parameters=parameters or None,
         exclude_modules=_tower_pattern(model),
         modules_to_save=options.modules_to_save or None,
+        ensure_weight_tying=keep_tied,
     )
     # Loading draws other random numbers under ZeRO-3 than under the other stages.
     seed_host_and_device(seed, "lora")

@@ -210,17 +210,29 @@ class CausalLM(Task):
 
     def build_networks(self, context: BuildContext) -> "dict[str, nn.Module]":
         from dstrainer.models.lora import with_lora
-        from dstrainer.models.vocabulary import embedding_names
 
         model = self._pretrained.load_model(context)
         self._vocabulary.fit_model(model, context)
         if self._has_chats:
             self._vocabulary.stop_at_end_of_turn(model)
-        lora = self._lora
-        if lora.rank > 0 and self._vocabulary.new_tokens:
-            logger.info("The embedding and the head are trained whole beside the adapter, to learn the new tokens.")
-            lora = replace(lora, modules_to_save=[*lora.modules_to_save, *embedding_names(model)])
-        return {"model": with_lora(model, lora, context.seed)}
+        if self._lora.rank > 0 and self._vocabulary.new_tokens:
+            return {"model": self._with_lora_and_embeddings(model, context.seed)}
+        return {"model": with_lora(model, self._lora, context.seed)}
+
+    def _with_lora_and_embeddings(self, model: Any, seed: int) -> "nn.Module":
+        from dstrainer.models.lora import with_lora
+        from dstrainer.models.vocabulary import embedding_names
+
+        logger.info("The embedding and the head are trained whole beside the adapter, to learn the new tokens.")
+        chosen = self._lora.modules_to_save
+        names = embedding_names(model)
+        head = model.get_output_embeddings()
+        # peft's tied copy of a head would lose its bias.
+        is_tied = head.weight is model.get_input_embeddings().weight and head.bias is None
+        # Where the user names them, peft unties them, as it does without new tokens.
+        is_named = any(name.endswith(tuple(chosen)) for name in names)
+        lora = replace(self._lora, modules_to_save=[*chosen, *names])
+        return with_lora(model, lora, seed, keep_tied=is_tied and not is_named)
 
     def collate(self, samples: "list[dict[str, torch.Tensor]]") -> "dict[str, torch.Tensor]":
         from dstrainer.data.text.collate import flat_batch, padded_batch

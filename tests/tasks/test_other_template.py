@@ -10,8 +10,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from cases import RunLog, assert_same_bits, train_all
 from chat_judge import PUBLISHED
 from dstrainer import UserError
+from dstrainer.checkpoint.formats.peft_names import in_memory_name
 from dstrainer.cli import main
+from dstrainer.models import chunked_loss
 from dstrainer.models.chat_template import adopt_template
+from dstrainer.models.lora_options import Lora
+from dstrainer.models.sharded_loading import plain_context
+from dstrainer.tasks import CausalLM
 from text_loading import smollm_tokenizer, spacing_tokenizer, write_jsonl
 from tiny_models import tiny_llama
 
@@ -22,11 +27,14 @@ CHATML = (
 QUESTION = {"role": "user", "content": "hello"}
 CHAT = [QUESTION, {"role": "assistant", "content": "yes"}]
 VARIANTS = {"tied": {"tie_word_embeddings": True}, "untied": {"tie_word_embeddings": False}}
+# At the other runs' rate its loss spikes.
+TIED_LORA = {"task.lora.rank": 4, "optimizer.lr": 0.01, "max_steps": 24, "schedule.name": "cosine"}
 RUNS = {
     "zero2": ("tied", {"deepspeed": "zero2"}),
     "zero3": ("tied", {"deepspeed": "zero3_offload"}),
     "untied": ("untied", {"deepspeed": "zero3"}),
-    "lora-tied": ("tied", {"deepspeed": "zero3", "task.lora.rank": 4}),
+    "lora-tied": ("tied", {"deepspeed": "zero3", **TIED_LORA}),
+    "lora-tied-zero2": ("tied", {"deepspeed": "zero2", **TIED_LORA}),
     "lora-untied": ("untied", {"deepspeed": "zero2", "task.lora.rank": 4}),
 }
 
@@ -67,9 +75,32 @@ def test_the_export_answers_in_the_new_format_and_stops(runs, name):
     assert tokenizer.decode(answer) == "yes<|im_end|>"
 
 
-def test_the_new_rows_start_alike_under_both_stages(runs):
-    losses = [RunLog(runs / f"{name}-run").column("loss") for name in ("zero2", "zero3")]
+@pytest.mark.parametrize("names", [("zero2", "zero3"), ("lora-tied-zero2", "lora-tied")])
+def test_the_new_rows_start_alike_under_both_stages(runs, names):
+    losses = [RunLog(runs / f"{name}-run").column("loss") for name in names]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("named", [[], ["embed_tokens", "lm_head"]])
+def test_the_trained_embedding_and_head_stay_tied_unless_the_user_names_them(runs, named):
+    options = {"chat_template": str(runs / "chatml.jinja"), "lora": Lora(rank=4, modules_to_save=named)}
+    model = CausalLM(str(runs / "tied"), "unread.jsonl", **options).build_networks(plain_context())["model"]
+    assert (model.get_output_embeddings().weight is model.get_input_embeddings().weight) == (not named)
+
+
+def test_the_loss_of_a_tied_copy_is_computed_in_chunks(runs, monkeypatch):
+    options = {"chat_template": str(runs / "chatml.jinja"), "lora": Lora(rank=4)}
+    model = CausalLM(str(runs / "tied"), "unread.jsonl", **options).build_networks(plain_context())["model"]
+    # More than the hidden states of four tokens, and fewer than their logits.
+    monkeypatch.setattr(chunked_loss, "LOGITS_AT_ONCE", 400)
+    ids = torch.tensor([[3, 4, 5, 6]])
+    total, _ = chunked_loss.summed_loss(model, ids, input_ids=ids)
+    assert "SlicedLoss" in total.grad_fn.name()
+
+
+def test_the_head_of_a_tied_gpt2_adapter_is_read_as_a_trained_copy():
+    config = {"ensure_weight_tying": True, "modules_to_save": ["transformer.wte"]}
+    assert in_memory_name("lm_head.weight", config) == "lm_head.modules_to_save.default.weight"
 
 
 def test_another_models_template_brings_the_tokens_that_it_uses(tmp_path):

@@ -17,6 +17,8 @@ COPIED_TENSOR = re.compile(r"(.+)\.modules_to_save\.([^.]+)\.(.+)")
 
 _SAVED_LORA_TENSOR = re.compile(r"(.+\.(?:lora_[AB]|lora_embedding_[AB]|trainable_tokens_delta))(\.weight|\.bias|)")
 _MAGNITUDE = ".lora_magnitude_vector"
+# GPT-2 and its kin call it wte.
+_EMBEDDING = re.compile("embed|wte")
 _WRAPPER = re.compile(r"\.(base_layer|original_module)(?=\.)")
 
 
@@ -37,7 +39,7 @@ def in_memory_name(name: str, config: dict[str, Any]) -> str:
     if name.endswith(_MAGNITUDE):
         return f"{name}.{DEFAULT_ADAPTER}.weight"
     copied = list(config.get("modules_to_save") or ())
-    if config.get("ensure_weight_tying") and any("embed" in module for module in copied):
+    if config.get("ensure_weight_tying") and any(_EMBEDDING.search(module) for module in copied):
         copied.append("lm_head")
     for module in copied:
         before, found, after = name.partition(f"{module}.")
