@@ -1,6 +1,7 @@
 """Run the device tests and the offload benchmarks on one GPU, and write one report. It needs no network.
 
-The exit status is 1 if a test or one of dstrainer's own runs fails, and 2 if the check cannot start.
+The exit status is 1 if a test or one of dstrainer's own runs fails or a target is missed, and 2 if the check cannot
+start.
 """
 
 import argparse
@@ -12,12 +13,13 @@ from pathlib import Path
 
 from . import SetupError
 from .benchmark import run_benchmark
-from .device_tests import run_device_tests
+from .device_tests import TEST_FILES, run_device_tests
+from .features import FEATURES, run_feature
 from .report import Report
 from .workloads import BENCHMARKS, GIB
 from .workspace import Workspace
 
-PARTS = ("tests", *BENCHMARKS)
+PARTS = (*TEST_FILES, *BENCHMARKS, *FEATURES)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,6 +35,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--simulated", action="store_true", help="rehearse on the simulated device, at a tiny size")
     parser.add_argument("--minutes", type=float, default=7.5, help="each part's deadline; %(default)s")
     parser.add_argument("--host_memory", type=float, metavar="GIB", help="let no run take more host memory than this")
+    parser.add_argument(
+        "--offload_dir",
+        type=lambda text: Path(text).absolute(),
+        metavar="DIR",
+        help="a folder on the drive that the part nvme measures; by default a temporary one",
+    )
     arguments = parser.parse_args()
     for part in arguments.parts:
         if part not in PARTS:
@@ -50,8 +58,8 @@ def run_parts(arguments: argparse.Namespace, scratch: Path) -> bool:
     seconds = 60 * arguments.minutes
     names = arguments.parts or PARTS
     report = Report(arguments.out, arguments.simulated)
-    workspace = Workspace(scratch, report.log_file, arguments.simulated)
-    workspace.prepare(started + seconds, with_tests="tests" in names)
+    workspace = Workspace(scratch, report.log_file, arguments.simulated, arguments.offload_dir)
+    workspace.prepare(started + seconds, with_tests=any(name in TEST_FILES for name in names))
     if arguments.host_memory:
         workspace.host_bytes = min(workspace.host_bytes, int(arguments.host_memory * GIB))
 
@@ -59,8 +67,10 @@ def run_parts(arguments: argparse.Namespace, scratch: Path) -> bool:
     for name in names:
         print(f"Part {name}")
         part = report.start_part(name, workspace.description)
-        if name == "tests":
-            run_device_tests(workspace, part, started + seconds)
+        if name in TEST_FILES:
+            run_device_tests(workspace, name, part, started + seconds)
+        elif name in FEATURES:
+            run_feature(workspace, name, part, started + seconds, report.write)
         else:
             run_benchmark(workspace, name, part, started + seconds, report.write)
         part.seconds = time.monotonic() - started

@@ -34,11 +34,12 @@ def run_benchmark(workspace: Workspace, name: str, part: Part, deadline: float, 
         if not side.is_ours and build_failures is None:
             build_failures = _build_ops(workspace, fitting, deadline)
         if side not in fitting:
-            row = Row(side.trainer, side.stage, "skipped", capacity.shortfall(side, workload))
+            row = Row.of(side, status="skipped", reason=capacity.shortfall(side, workload))
         elif not side.is_ours and side.op_builder in build_failures:
-            row = Row(side.trainer, side.stage, "failed", build_failures[side.op_builder])
+            row = Row.of(side, status="failed", reason=build_failures[side.op_builder])
         else:
-            row = _measure(workspace, side, workload, _share_of(deadline, len(fitting) - fitting.index(side)))
+            share = share_of(deadline, len(fitting) - fitting.index(side))
+            row = measure(workspace, side, workload, share, Capacity(workspace.host_bytes, workspace.device_bytes))
         row.estimated_host_bytes = host_bytes(side, workload)
         part.rows.append(row)
         if side.is_ours and row.status == "failed":
@@ -53,7 +54,7 @@ def _without_room_for_peers(capacity: Capacity, workload: Workload) -> Capacity:
     return Capacity(min(capacity.host_bytes, least - 1), capacity.device_bytes)
 
 
-def _share_of(deadline: float, runs: int) -> float:
+def share_of(deadline: float, runs: int) -> float:
     """The deadline of the next of `runs`: nearly twice an even share, so that one that hangs leaves the rest time."""
     now = time.monotonic()
     return now + (deadline - now) * 2 / (runs + 1)
@@ -68,7 +69,7 @@ def _build_ops(workspace: Workspace, sides: list[Side], deadline: float) -> dict
     if not builders:
         return {}
     print("  Compiling the peers' ops")
-    outcome = workspace.python(workspace.job("build_ops", built, *sorted(builders)), _share_of(deadline, 2))
+    outcome = workspace.python(workspace.job("build_ops", built, *sorted(builders)), share_of(deadline, 2))
     # A killed build leaves its lock, for which the next part's would wait for ever.
     for lock in workspace.extensions.rglob("lock"):
         lock.unlink()
@@ -76,20 +77,21 @@ def _build_ops(workspace: Workspace, sides: list[Side], deadline: float) -> dict
     return dict.fromkeys(builders, f"its op did not compile: {outcome.failure}")
 
 
-def _measure(workspace: Workspace, side: Side, workload: Workload, deadline: float) -> Row:
+def measure(workspace: Workspace, side: Side, workload: Workload, deadline: float, capacity: Capacity) -> Row:
+    """Train in a process that is ended if it takes more host memory than `capacity` has."""
     started = time.monotonic()
     if started >= deadline:
-        return Row(side.trainer, side.stage, "failed", "the part's deadline passed before its turn")
+        return Row.of(side, status="failed", reason="the part's deadline passed before its turn")
     folder = workspace.folder / "run"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     (folder / "job.json").write_text(json.dumps({"side": asdict(side), "workload": asdict(workload)}))
     job = workspace.job("train_ours" if side.is_ours else "train_peer", folder)
-    outcome = workspace.python(job, deadline, max_resident_bytes=workspace.host_bytes)
+    outcome = workspace.python(job, deadline, max_resident_bytes=capacity.host_bytes)
 
     file = folder / "figures.json"
     figures = json.loads(file.read_text()) if file.exists() else {}
-    row = Row(side.trainer, side.stage, **figures)
+    row = Row.of(side, **figures)
     row.host_peak_bytes = max(row.host_peak_bytes, outcome.peak_resident_bytes)
     row.fall_in_available_bytes = outcome.peak_taken_bytes
     row.wall_seconds = time.monotonic() - started

@@ -1,4 +1,4 @@
-"""The part that runs tests/integration/test_device.py."""
+"""The parts that run the tests that have CUDA cases."""
 
 from collections import Counter
 from pathlib import Path
@@ -9,11 +9,15 @@ from .workspace import Workspace
 
 # pytest writes its results when it is interrupted, but not when it is killed.
 _GRACE_SECONDS = 10
+TEST_FILES = {
+    "tests": ["tests/integration/test_device.py"],
+    "offload-tests": ["tests/zero/test_activations.py", "tests/update/test_state_placement.py"],
+}
 
 
-def run_device_tests(workspace: Workspace, part: Part, deadline: float) -> None:
-    file = workspace.folder / "tests.xml"
-    selection = ["tests/integration/test_device.py", "-k", "simulated" if workspace.simulated else "cuda"]
+def run_device_tests(workspace: Workspace, name: str, part: Part, deadline: float) -> None:
+    file = workspace.folder / f"{name}.xml"
+    selection = [*TEST_FILES[name], "-k", "sim" if workspace.simulated else "cuda"]
     options = ["--verbose", "--durations=5", f"--junitxml={file}", f"--basetemp={workspace.folder / 'tests'}"]
     # A warning from this machine's drivers or libraries says nothing about the results.
     options.append("--override-ini=filterwarnings=")

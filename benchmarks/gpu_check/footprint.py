@@ -42,8 +42,8 @@ class Capacity:
 
 def host_bytes(side: Side, workload: Workload) -> int:
     if side.is_ours:
-        # A master, a 16-bit gradient and two 8-bit moments, and at most 2 more for accumulation.
-        return _PROCESS_HOST_BYTES + 10 * workload.parameters
+        # Half a master, a 16-bit gradient and two 8-bit moments, and a little for their scales and for staging.
+        return _PROCESS_HOST_BYTES + int(6.5 * workload.parameters)
     return _PROCESS_HOST_BYTES + int(_PEER_MARGIN * _peer_buffer_bytes(side, workload))
 
 

@@ -4,10 +4,9 @@ import json
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
-from statistics import median
 
 from . import SetupError
-from .results import Part, Row
+from .results import Part, Row, steady
 from .workloads import GIB, Side, Workload
 
 _SIMULATED = (
@@ -19,12 +18,14 @@ _METHOD = """\
 
 - Every side trains the same random weights on the same tokens, in bf16 on one GPU, with gradient checkpointing, AdamW
   and clipping. Each step repeats the batch, so the losses should fall alike.
-- dstrainer runs its `zero2_offload` and `zero3_offload` presets, with 8-bit moments and its sliced loss. The peers have
-  32-bit moments, transformers' own loss, pinned memory, and the bucket sizes that transformers gives for `auto`.
-  ZeRO-Offload uses `DeepSpeedCPUAdam`.
+- dstrainer runs its `zero2_offload` and `zero3_offload` presets, with 8-bit moments, split masters, an overlapped
+  update and its sliced loss. The peers have 32-bit moments, transformers' own loss, pinned memory, and the bucket sizes
+  that transformers gives for `auto`. ZeRO-Offload uses `DeepSpeedCPUAdam`.
 - Times are medians of the steps after the warm-up. A step runs from one device sync to the next.
 - The update runs from the end of the step's last backward pass on the device to the end of the step. It leaves out
-  what a side hides behind its passes, as Reflow does; Reflow computes a clipped step's update twice.
+  what a side hides behind its passes, as Reflow does; Reflow computes a clipped step's update twice. For dstrainer it
+  is at least the log's `optimizer_wait_seconds`, which counts the waits within the forward pass too.
+- Runs whose losses must be equal use torch's deterministic kernels, which are slower.
 - The host peak is the process's largest resident size. The device peak is torch's largest allocated size. Both include
   the start-up.
 """
@@ -121,8 +122,8 @@ def _figures(row: Row, workload: Workload) -> list[str]:
     if len(row.losses) <= workload.warmup_steps:
         return [""] * 6
     return [
-        f"{workload.tokens_per_step / _steady(row.step_seconds, workload):,.0f}",
-        f"{_steady(row.update_seconds, workload):.3f}",
+        f"{workload.tokens_per_step / steady(row.step_seconds, workload):,.0f}",
+        f"{steady(row.update_seconds, workload):.3f}",
         f"{row.host_peak_bytes / GIB:.2f}",
         f"{row.device_peak_bytes / GIB:.2f}",
         f"{row.losses[0]:.3f}",
@@ -132,8 +133,8 @@ def _figures(row: Row, workload: Workload) -> list[str]:
 
 def _ratios(ours: Row, peer: Row, workload: Workload) -> list[str]:
     ratios = (
-        _steady(peer.step_seconds, workload) / _steady(ours.step_seconds, workload),
-        _steady(ours.update_seconds, workload) / _steady(peer.update_seconds, workload),
+        steady(peer.step_seconds, workload) / steady(ours.step_seconds, workload),
+        steady(ours.update_seconds, workload) / steady(peer.update_seconds, workload),
         ours.host_peak_bytes / peer.host_peak_bytes,
         ours.device_peak_bytes / peer.device_peak_bytes,
     )
@@ -145,12 +146,8 @@ def _ratios(ours: Row, peer: Row, workload: Workload) -> list[str]:
     return [*(f"{ratio:.2f}" for ratio in ratios), agreement]
 
 
-def _steady(seconds: list[float], workload: Workload) -> float:
-    return median(seconds[workload.warmup_steps :])
-
-
 def _name(row: Row) -> str:
-    return Side(row.trainer, row.stage).name
+    return Side(row.trainer, row.stage, variant=row.variant).name
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

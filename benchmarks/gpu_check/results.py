@@ -1,7 +1,10 @@
 """What a part finds, in the form that results.json stores."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from statistics import median
+from typing import Any, Literal
+
+from .workloads import Side, Workload
 
 
 @dataclass
@@ -12,15 +15,28 @@ class Row:
     stage: int
     status: Literal["measured", "skipped", "failed"] = "measured"
     reason: str = ""
+    variant: str = ""
     losses: list[float] = field(default_factory=list)
     step_seconds: list[float] = field(default_factory=list)
     update_seconds: list[float] = field(default_factory=list)
+    # From dstrainer's log.
+    optimizer_seconds: list[float] = field(default_factory=list)
+    optimizer_wait_seconds: list[float] = field(default_factory=list)
     host_peak_bytes: int = 0
     device_peak_bytes: int = 0
     # For judging the estimates and the deadlines; the report leaves them out.
     estimated_host_bytes: int = 0
     fall_in_available_bytes: int = 0
     wall_seconds: float = 0.0
+
+    @classmethod
+    def of(cls, side: Side, **fields: Any) -> "Row":
+        return cls(side.trainer, side.stage, variant=side.variant, **fields)
+
+
+def steady(seconds: list[float], workload: Workload) -> float:
+    """The median of the steps after the warm-up."""
+    return median(seconds[workload.warmup_steps :])
 
 
 @dataclass
@@ -44,6 +60,8 @@ class Part:
             return "unfinished"
         if self.rows and not any(row.status == "measured" for row in self.rows):
             return "nothing measured"
+        if any(row.status == "skipped" and row.trainer == "dstrainer" for row in self.rows):
+            return "passed, but one of our runs was skipped"
         if any(row.status == "failed" for row in self.rows):
             return "passed, but a peer failed"
         return "passed"

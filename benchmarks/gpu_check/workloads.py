@@ -1,6 +1,6 @@
 """What the benchmarks train, and the sides that train it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 GIB = 2**30
 BENCHMARKS = ("1b", "8b", "8b-cut-zero3", "8b-cut-zero2")
@@ -8,15 +8,21 @@ BENCHMARKS = ("1b", "8b", "8b-cut-zero3", "8b-cut-zero2")
 
 @dataclass(frozen=True)
 class Side:
-    """A trainer at a ZeRO stage. `op_builder` names the DeepSpeed op that a peer compiles on first use."""
+    """A trainer at a ZeRO stage. `op_builder` names the DeepSpeed op that a peer compiles on first use.
+
+    Where a part runs dstrainer in several ways, `variant` names one, and `options` are its fields of TrainConfig.
+    """
 
     trainer: str
     stage: int
     op_builder: str | None = None
+    variant: str = ""
+    options: dict = field(default_factory=dict)
 
     @property
     def name(self) -> str:
-        return f"{self.trainer}, ZeRO-{self.stage}"
+        name = f"{self.trainer}, ZeRO-{self.stage}"
+        return f"{name}, {self.variant}" if self.variant else name
 
     @property
     def is_ours(self) -> bool:
@@ -52,6 +58,13 @@ class Workload:
     steps: int = 5
     lr: float = 2e-5
     max_grad_norm: float = 1.0
+    # The rest applies only to dstrainer's runs. The first gives equal losses on a GPU, with slower attention.
+    is_deterministic: bool = False
+    # Whether the run ends with a checkpoint and an export.
+    saves: bool = False
+    # Device memory that is taken away, to make a smaller card.
+    ballast_bytes: int = 0
+    is_stand_in: bool = False
 
     @property
     def batch_size(self) -> int:
@@ -96,10 +109,14 @@ def workload_of(part: str, device_bytes: int, simulated: bool) -> Workload:
     # The peers hold the whole logits, which take 4 GiB a sequence.
     if device_bytes >= 64 * GIB:
         workload = replace(workload, micro_batch_size=4)
-    if not simulated:
-        return workload
+    return stand_in_for(workload) if simulated else workload
+
+
+def stand_in_for(workload: Workload) -> Workload:
+    """A tiny model for the simulated device."""
     return replace(
         workload,
+        is_stand_in=True,
         name=f"A tiny stand-in for {workload.name}",
         layers=workload.layers // 8,
         hidden_size=64,

@@ -34,8 +34,9 @@ class Workspace:
     host_bytes: int
     device_bytes: int
 
-    def __init__(self, folder: Path, log_file: Path, simulated: bool) -> None:
+    def __init__(self, folder: Path, log_file: Path, simulated: bool, offload_dir: Path | None = None) -> None:
         self.folder = folder
+        self.offload_dir = offload_dir
         self.simulated = simulated
         self.extensions = folder / "extensions"
         self._log_file = log_file
@@ -146,6 +147,8 @@ class Workspace:
             "PYTHONUNBUFFERED": "1",
             "PYTHONFAULTHANDLER": "1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            # cuBLAS is deterministic only with a fixed workspace.
+            "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
             "HF_HUB_OFFLINE": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",

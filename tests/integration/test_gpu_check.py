@@ -11,14 +11,16 @@ import pytest
 
 from benchmarks.gpu_check import SetupError
 from benchmarks.gpu_check.benchmark import run_benchmark
-from benchmarks.gpu_check.device_tests import record_tests
+from benchmarks.gpu_check.device_tests import TEST_FILES, record_tests
+from benchmarks.gpu_check.features import FEATURES, run_feature
 from benchmarks.gpu_check.footprint import Capacity
 from benchmarks.gpu_check.report import Report
 from benchmarks.gpu_check.requirements import select_wheels
 from benchmarks.gpu_check.results import Part, Row
-from benchmarks.gpu_check.watchdog import supervise
-from benchmarks.gpu_check.workloads import GIB, LLAMA_1B, LLAMA_8B, SIDES, sides_of
+from benchmarks.gpu_check.watchdog import Outcome, supervise
+from benchmarks.gpu_check.workloads import GIB, LLAMA_1B, LLAMA_8B, SIDES, Workload, sides_of
 from benchmarks.gpu_check.workspace import Workspace
+from dstrainer import TrainConfig
 from launching import CHECKOUT, run
 
 
@@ -72,6 +74,10 @@ def test_a_benchmark_runs_to_its_end_and_joins_the_earlier_parts(tmp_path):
         assert figures["host_peak_bytes"] > figures["device_peak_bytes"] > 0
         for update, step in zip(figures["update_seconds"], figures["step_seconds"], strict=True):
             assert 0 < update < step
+    # The update is overlapped by default, so its own time shows from the second step on.
+    assert min(our_run["optimizer_seconds"][1:]) > 0
+    for update, waited in zip(our_run["update_seconds"], our_run["optimizer_wait_seconds"], strict=True):
+        assert update >= waited
 
 
 def test_it_refuses_a_machine_without_a_gpu(tmp_path):
@@ -145,6 +151,100 @@ def test_figures_and_ratios_leave_out_the_warm_up(tmp_path, last_loss, agreement
     text = report.markdown_file.read_text()
     assert table_rows(text, "dstrainer, ZeRO-3")[0][:5] == ["2,048", "0.500", "60.00", "20.00", "12.000"]
     assert table_rows(text, "Reflow, ZeRO-3")[1] == ["4.00", "0.50", "0.40", "1.00", agreement]
+
+
+class ScriptedJobs(BrokenJobs):
+    """Each job leaves the usual figures, but for those that `changes(side, workload)` gives."""
+
+    def __init__(self, folder, changes):
+        super().__init__(folder, folder / "log.txt", False, folder / "drive")
+        self.changes = changes
+        self.jobs = []
+
+    def python(self, arguments, deadline, **limits):
+        folder = arguments[-1]
+        job = json.loads((folder / "job.json").read_text())
+        self.jobs.append(job | limits)
+        workload = Workload(**job["workload"])
+        steps = workload.steps
+        figures = {"losses": [12.0] + [9.0] * (steps - 1), "host_peak_bytes": 10 * GIB, "device_peak_bytes": 8 * GIB}
+        figures |= {"step_seconds": 4, "update_seconds": 1, "optimizer_seconds": 1, "optimizer_wait_seconds": 1}
+        figures |= self.changes(job["side"], workload)
+        for name in figures:
+            if name.endswith("seconds"):
+                figures[name] = [99] * workload.warmup_steps + [figures[name]] * (steps - workload.warmup_steps)
+        (folder / "figures.json").write_text(json.dumps(figures))
+        return Outcome()
+
+
+def scripted_part(folder, name, changes):
+    """The verdict, the report as a later call reads it back, and the jobs."""
+    report = Report(folder / "out", simulated=False)
+    part = report.start_part(name, {})
+    part.seconds = 1
+    workspace = ScriptedJobs(folder, changes)
+    run_feature(workspace, name, part, time.monotonic() + 60, report.write)
+    Report(folder / "out", simulated=False).write()
+    return part.verdict, report.markdown_file.read_text(), workspace.jobs
+
+
+@pytest.mark.parametrize(("per_parameter", "expected"), [(6.2, "passed"), (6.4, "FAILED")])
+def test_the_growth_of_the_host_peak_is_held_to_its_target(tmp_path, per_parameter, expected):
+    verdict, text, jobs = scripted_part(
+        tmp_path, "host-bytes", lambda _, workload: {"host_peak_bytes": 5 * GIB + per_parameter * workload.parameters}
+    )
+    assert verdict == expected
+    assert text.count(f"from 8 to 16 layers the host peak grows by {per_parameter:.2f} bytes per parameter") == 2
+    assert all(job["workload"]["saves"] and job["workload"]["accumulation"] > 1 for job in jobs)
+
+
+@pytest.mark.parametrize(
+    ("name", "figures", "findings"),
+    [
+        ("overlap", {"step_seconds": 3.3, "optimizer_wait_seconds": 0.1}, ["90% is hidden", "70% of the blocking"]),
+        ("activations", {"step_seconds": 4.2, "device_peak_bytes": 5 * GIB}, ["(+5.0%)", "changes by -3.00 GiB"]),
+        ("nvme", {"host_peak_bytes": 10 * GIB - 4 * LLAMA_1B.parameters}, ["saves 4.00 bytes"]),
+    ],
+)
+@pytest.mark.parametrize(("last_loss", "expected"), [(9.0, "passed"), (9.000001, "FAILED")])
+def test_a_feature_is_measured_against_a_run_without_it(tmp_path, name, figures, findings, last_loss, expected):
+    def changes(side, workload):
+        if side["variant"] not in ("hidden", "offloaded", "on disk"):
+            return {}
+        return figures | {"losses": [12.0] + [9.0] * (workload.steps - 2) + [last_loss]}
+
+    verdict, text, jobs = scripted_part(tmp_path, name, changes)
+    assert verdict == expected
+    assert ("**DIFFER**" in text) == (expected == "FAILED")
+    for finding in findings:
+        assert finding in text
+    without, with_feature = (TrainConfig(**job["side"]["options"]) for job in jobs[:2])
+    assert without != with_feature
+    assert with_feature.offload_dir == (str(tmp_path / "drive") if name == "nvme" else None)
+
+
+def test_the_8b_model_gets_only_a_small_machines_memory(tmp_path):
+    verdict, _, jobs = scripted_part(tmp_path, "8b-24gb", lambda *_: {})
+    assert verdict == "passed"
+    assert [job["side"]["stage"] for job in jobs] == [3, 2]
+    for job in jobs:
+        assert Workload(**job["workload"]).parameters == LLAMA_8B.parameters
+        assert job["max_resident_bytes"] == 64e9
+        assert ScriptedJobs.device_bytes - job["workload"]["ballast_bytes"] == 23 * GIB
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_a_feature_whose_runs_fail_has_failed_and_draws_no_conclusion(tmp_path, name):
+    verdict, text, _ = scripted_part(tmp_path, name, lambda *_: {"losses": []})
+    assert verdict == "FAILED"
+    assert "it stopped early" in text
+    assert "are equal" not in text and "target" not in text
+
+
+def test_the_named_test_files_have_cases_for_cuda():
+    for files in TEST_FILES.values():
+        for file in files:
+            assert '"cuda"' in (CHECKOUT / file).read_text()
 
 
 def test_the_shapes_have_the_published_sizes():

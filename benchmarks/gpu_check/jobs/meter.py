@@ -18,6 +18,7 @@ class Meter:
     def __init__(self, folder: Path, workload: Workload) -> None:
         self._file = folder / "figures.json"
         self._micro_batches = workload.accumulation
+        self._ballast_bytes = workload.ballast_bytes
         self._figures: dict[str, Any] = {"losses": [], "step_seconds": [], "update_seconds": []}
         self._backward_passes = 0
         self._backward_ended = 0.0
@@ -39,16 +40,21 @@ class Meter:
             torch.accelerator.current_stream().synchronize()
             self._backward_ended = time.perf_counter()
 
-    def end_step(self, loss: float) -> None:
+    def end_step(self, loss: float, **logged_seconds: float) -> None:
+        """`logged_seconds` are dstrainer's own times for its update, by their names in its log."""
         torch.accelerator.synchronize()
         now = time.perf_counter()
         if self._backward_passes != self._micro_batches:
             raise RuntimeError(f"The step made {self._backward_passes} backward passes, not {self._micro_batches}.")
         self._figures["losses"].append(loss)
         self._figures["step_seconds"].append(now - self._step_started)
-        self._figures["update_seconds"].append(now - self._backward_ended)
+        # A wait for an overlapped update falls into the forward pass, where this clock does not see it.
+        waited = logged_seconds.get("optimizer_wait_seconds", 0.0)
+        self._figures["update_seconds"].append(max(now - self._backward_ended, waited))
+        for name, seconds in logged_seconds.items():
+            self._figures.setdefault(name, []).append(seconds)
         self._figures["host_peak_bytes"] = peak_resident_bytes(os.getpid())
-        self._figures["device_peak_bytes"] = torch.accelerator.max_memory_allocated()
+        self._figures["device_peak_bytes"] = torch.accelerator.max_memory_allocated() - self._ballast_bytes
         partial = self._file.with_suffix(".partial")
         partial.write_text(json.dumps(self._figures))
         partial.replace(self._file)

@@ -3,8 +3,10 @@
 import json
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from dstrainer import BuildContext, Callback, TrainConfig, Trainer
@@ -42,11 +44,18 @@ class Timed(Callback):
         self._meter = Meter(self._folder, self._workload)
 
     def on_step_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
-        self._meter.end_step(metrics["loss"])
+        logged = {name: metrics[name] for name in ("optimizer_seconds", "optimizer_wait_seconds")}
+        self._meter.end_step(metrics["loss"], **logged)
 
 
 def main(folder: Path) -> None:
     side, workload = read_job(folder)
+    if workload.is_deterministic:
+        torch.use_deterministic_algorithms(True)
+        # Filling every new tensor would change the times and the peaks.
+        torch.utils.deterministic.fill_uninitialized_memory = False
+    # Unlike a limit on the allocator, this also shows in the free memory by which the trainer sizes its buffers.
+    _ballast = torch.empty(workload.ballast_bytes, dtype=torch.uint8, device=torch.accelerator.current_accelerator())
     config = TrainConfig(
         output_dir=str(folder / "output"),
         deepspeed=f"zero{side.stage}_offload",
@@ -57,9 +66,9 @@ def main(folder: Path) -> None:
         micro_batch_size=workload.micro_batch_size,
         max_grad_norm=workload.max_grad_norm,
         optimizer=OptimizerConfig(lr=workload.lr, weight_decay=0.0),
-        checkpoint=CheckpointConfig(enabled=False),
+        checkpoint=CheckpointConfig(enabled=workload.saves),
     )
-    Trainer(RandomLlama(folder, workload), config, [Timed(folder, workload)]).fit()
+    Trainer(RandomLlama(folder, workload), replace(config, **side.options), [Timed(folder, workload)]).fit()
 
 
 if __name__ == "__main__":
