@@ -157,15 +157,15 @@ def compare(stage: int, *, cuda: bool) -> tuple[bool, dict[str, float]]:
 
 
 def on_simulated_device(stage: int) -> bool:
-    """The simulated device's memory is resident too, so the host's is the rest."""
+    """Measured between steps: the simulator holds two more copies of whatever is in flight."""
     sizes = []
     host_bytes = []
     for layers in (3, 27):
         with tempfile.TemporaryDirectory() as folder:
             bench = Bench(Path(folder), stage, ("-m", "simulated_device"))
             sizes.append(bench.prepare(layers))
-            cost = measure_ours(bench, 1)
-            host_bytes.append(cost.host_bytes - cost.device_bytes)
+            lines = bench.train("run", 1, 2, "--checkpoint.enabled=false", "--callbacks+=phases.HostAtRest")
+            host_bytes.append(max(line.get("host_bytes", 0) for line in lines))
     growth = (host_bytes[1] - host_bytes[0]) / (sizes[1] - sizes[0])
     claim = f"ZeRO-{stage} on the simulated device: {growth:.2f} bytes in host memory (target {SIMULATED_HOST_TARGET})"
     return report({claim: growth <= SIMULATED_HOST_TARGET})

@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
+import torch
+
 from dstrainer import Callback, Trainer
 from large_llama import peak_resident_bytes
 
@@ -35,6 +38,15 @@ class Phases(Callback):
         self._peaks[name] = peak_resident_bytes()
         # This resets the high-water mark.
         Path("/proc/self/clear_refs").write_text("5")
+
+
+class HostAtRest(Callback):
+    """Logs the resident memory that is not the simulated device's, once a step's update and copies have ended."""
+
+    def on_step_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        trainer._run.updater.barrier.wait()
+        torch.accelerator.synchronize()
+        trainer.log({"host_bytes": psutil.Process().memory_info().rss - torch.accelerator.memory_allocated()})
 
 
 def read_phases(run: Path) -> tuple[dict[str, int], int]:
