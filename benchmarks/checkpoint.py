@@ -100,7 +100,13 @@ def compare(bench: CheckpointBench, parameters: int) -> bool:
 def time_ema(bench: CheckpointBench) -> None:
     for placement in ("rank0", "sharded"):
         lines = bench.train(
-            placement, 2, 4, "--checkpoint.enabled=false", "--ema.decay=0.99", f"--ema.placement={placement}"
+            placement,
+            2,
+            4,
+            "--checkpoint.enabled=false",
+            "--overlap_update=false",
+            "--ema.decay=0.99",
+            f"--ema.placement={placement}",
         )
         ema, step = (statistics.median(line[name] for line in lines[1:]) for name in ("ema_seconds", "step_seconds"))
         peak = lines[-1]["peak_host_bytes"] / 2**30

@@ -23,7 +23,10 @@ class EmaCost(Callback):
 
     def on_step_end(self, trainer: TrainerView, metrics: Mapping[str, float]) -> None:
         self._steps += 1
-        self._ema_seconds += metrics["ema_seconds"]
+        waited = metrics["optimizer_wait_seconds"]
+        is_hidden = waited != metrics["optimizer_seconds"]
+        # Behind the forward pass, it costs no more than the step has waited.
+        self._ema_seconds += min(metrics["ema_seconds"], waited) if is_hidden else metrics["ema_seconds"]
         self._step_seconds += metrics["step_seconds"]
         if self._warned or self._steps % (_UPDATES_MEASURED * trainer.config.ema.every):
             return

@@ -25,6 +25,11 @@ class Reaching(Toy):
         return super().loss(networks, batch * self.gain.detach().float())
 
 
+class FromFp16(Toy):
+    def build_networks(self, context):
+        return {name: network.half().float() for name, network in super().build_networks(context).items()}
+
+
 class _Patches(Callback):
     def patch(self, owner, name, replacement):
         self._undo = (owner, name, getattr(owner, name))

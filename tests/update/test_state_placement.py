@@ -1,5 +1,6 @@
 """Split or whole, in memory or on disk, hidden or blocking: the state is the same, bit for bit."""
 
+import json
 import shutil
 
 import pytest
@@ -7,7 +8,11 @@ import torch
 
 from cases import RunLog, assert_same_bits, callback, train_all, train_here
 from dstrainer import Callback, TrainingError, UserError
+from dstrainer.training import setup
+from dstrainer.training.checkpointing import snapshot
+from dstrainer.training.checkpointing.snapshot import as_json
 from duel_task import DUEL
+from kernel_cases import ties_away
 from layouts import layout
 from probes import load_dump, probe
 from toy_task import TOY
@@ -161,6 +166,49 @@ def test_a_failed_last_update_is_not_saved_and_not_passed_over(tmp_path):
 def test_refusals(tmp_path, options, message):
     with pytest.raises(UserError, match=message):
         train_here(TOY | options | {"output_dir": tmp_path})
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_an_nvme_config_as_deepspeeds_users_write_it(tmp_path, stage):
+    block = {"device": "nvme", "nvme_path": str(tmp_path / "nvme"), "pin_memory": True, "buffer_count": 4}
+    block |= {"pipeline_read": True, "pipeline_write": True, "fast_init": False}
+    aio = {"block_size": 1048576, "queue_depth": 8, "single_submit": False, "overlap_events": True}
+    file = tmp_path / "ds.json"
+    file.write_text(json.dumps({"zero_optimization": {"stage": stage, "offload_optimizer": block}, "aio": aio}))
+    for name, config in {"file": file, "preset": "zero3_nvme", "memory": f"zero{stage}_offload"}.items():
+        train_here(TOY | {"deepspeed": config, "max_steps": 2, "output_dir": tmp_path / name})
+    assert f"in {tmp_path / 'nvme'} (" in RunLog(tmp_path / "file").text
+    assert f"in {tmp_path / 'preset'} (" in RunLog(tmp_path / "preset").text
+    assert_same_bits(RunLog(tmp_path / "file").weights(), RunLog(tmp_path / "memory").weights())
+
+
+def test_a_run_that_began_before_split_masters_keeps_its_rounding_until_told_otherwise(tmp_path, monkeypatch):
+    # An eighth of these weights are ties.
+    options = TOY | {
+        "task": "offload_probes.FromFp16",
+        "precision": "bf16",
+        "max_steps": 4,
+        "callbacks": [probe("Dump")],
+    }
+    options |= {"optimizer.lr": 0.0, "output_dir": tmp_path}
+    with monkeypatch.context() as patch:
+        patch.setattr(snapshot, "as_json", lambda value, origin: without_new_options(as_json(value, origin)))
+        patch.setattr(setup, "as_json", snapshot.as_json)
+        train_here(options | {"stop_at_step": 1})
+    for step, split_masters, rounded in [
+        (2, None, torch.Tensor.bfloat16),
+        (3, None, torch.Tensor.bfloat16),
+        (4, True, ties_away),
+    ]:
+        train_here(options | {"stop_at_step": step, "split_masters": split_masters})
+        dump = load_dump(tmp_path, "end", step)
+        masters, weights = (dump[kind]["student/third.weight"].flatten() for kind in ("masters", "weights"))
+        assert not torch.equal(masters.bfloat16(), ties_away(masters))
+        assert torch.equal(weights, rounded(masters))
+
+
+def without_new_options(value):
+    return {key: each for key, each in value.items() if key != "split_masters"}
 
 
 def test_after_the_run_the_parameters_are_plain_again(tmp_path):

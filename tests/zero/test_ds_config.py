@@ -143,7 +143,7 @@ def test_one_message_lists_every_conflict(resolve):
         ({"scheduler": {"type": "Cosine"}}, "is not one of"),
         ({"optimizer": {"type": "Lamb", "params": {"max_coeff": 1}}}, "optimizer.type cannot be 'Lamb'"),
         ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False, "weight_decay": 0.1}}}, "coupled"),
-        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "NVMe"),
+        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, '"nvme" in offload_optimizer'),
         ({"zero_optimization": {"stage": 4}}, "stage"),
         ({"zero_optimization": {"stage": 2, "overlap_comm": "often"}}, "overlap_comm is 'often'"),
         ({"zero_optimization": {"stage": None}}, "stage is null"),
