@@ -64,11 +64,12 @@ def our_rank(folder: Path, micro_batches: int, *, lean: bool) -> None:
     from dstrainer import Callback, TrainConfig, Trainer
     from dstrainer.config import CheckpointConfig
     from dstrainer.tasks import CausalLM
+    from dstrainer.update.window_update import WindowUpdate
 
     class Timed(Callback):
         def on_start(self, trainer: Trainer) -> None:
             run = trainer._run
-            self.stopwatch = Stopwatch(run.engine._deepspeed, run.updater.optimizers, "update", folder / "seconds.json")
+            self.stopwatch = Stopwatch(run.engine._deepspeed, WindowUpdate, "run", folder / "seconds.json")
 
         def on_step_end(self, *arguments: Any) -> None:
             self.stopwatch.end_step()
@@ -81,6 +82,7 @@ def our_rank(folder: Path, micro_batches: int, *, lean: bool) -> None:
         precision="bf16",
         gradient_checkpointing=False,
         lean_offload=lean,
+        overlap_update=False,
         checkpoint=CheckpointConfig(enabled=False),
     )
     Trainer(CausalLM(str(folder / "model"), str(folder / "data.jsonl"), pack=False), config, [Timed()]).fit()
