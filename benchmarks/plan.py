@@ -58,7 +58,7 @@ def compare(folder: Path, ranks: int, tokens: int, options: str) -> tuple[dict, 
 
 def main() -> int:
     names = list(SHORT_RUNS) if sys.argv[1:] == ["--short"] else sys.argv[1:] or list(RUNS)
-    verdicts = {}
+    met = []
     with tempfile.TemporaryDirectory() as folder:
         Bench(Path(folder), 2).prepare(10)
         for name in names:
@@ -68,8 +68,9 @@ def main() -> int:
                 plan["parts"]["host"]["activations"] / plan["host_bytes"],
             )
             planned = f"{plan['host_bytes'] / 2**30:.2f} GiB planned ({activations:.0%} activations)"
-            verdicts[f"{name}: {planned}, {peak / 2**30:.2f} measured, {error:+.1%}"] = abs(error) <= 0.1
-    return 0 if report(verdicts) else 1
+            met.append(report({f"{name}: {planned}, {peak / 2**30:.2f} measured, {error:+.1%}": abs(error) <= 0.1}))
+            sys.stdout.flush()
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":
