@@ -67,6 +67,8 @@ class Updater:
         self._world = world
         self._window = window_length(source.trained) if options.streams else None
         self._has_ema_weights = False
+        # From a step's first backward pass until its update.
+        self._is_accumulating = False
         shapes = {key: info.shape for key, info in tensors.items() if info.role == "trained"}
         with world.sharing_errors():
             self.store = StateStore(options)
@@ -81,7 +83,7 @@ class Updater:
         with world.sharing_errors():
             self.store.fill(source.trained)
         self.overlap = Overlap(source) if options.overlaps else None
-        self.barrier = StateBarrier(self.overlap.worker.wait if self.overlap else lambda: None)
+        self.barrier = StateBarrier(self.overlap.worker if self.overlap else None)
 
     def update(self, request: UpdateRequest) -> UpdateResult:
         """Apply the gradient that the source has accumulated, unless it is not finite.
@@ -109,6 +111,7 @@ class Updater:
                 update.run()
 
         result.applied = self._source.step(apply, request.rates.lr)
+        self._is_accumulating = False
         if result.applied and self.overlap:
             self.overlap.note_published()
         if result.applied:
@@ -125,6 +128,7 @@ class Updater:
 
     def begin_backward(self) -> None:
         """Wait until the last update has let go of the gradient buffer."""
+        self._is_accumulating = True
         if self.overlap:
             self.overlap.wait_for_weights()
 
@@ -140,7 +144,7 @@ class Updater:
         self.barrier.wait()
         completed = False
         try:
-            with weights_restored(self._source.trained):
+            with weights_restored(self._source.trained, is_gradient_buffer_idle=not self._is_accumulating):
                 self._has_ema_weights = True
                 self.ema.write_to_weights()
                 self._source.publish_weights()

@@ -6,7 +6,7 @@ it its own class back.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -55,15 +55,31 @@ class WeightGate:
         self._first_uses.append(key)
 
 
-def touch_parameters_before_forward(root: nn.Module) -> None:
-    """For modules that hand their parameters straight to a C++ extension, which no subclass can intercept."""
-    for module in root.modules():
-        if any(parameter.requires_grad for parameter in module.parameters(recurse=False)):
-            module.register_forward_pre_hook(_touch_parameters)
+def touch_parameters_before_forward(module: nn.Module) -> None:
+    """For C++ extensions and compiled code, which read a parameter's memory where no subclass can intercept it."""
+    is_whole = _runs_as_a_whole(module)
+    if any(parameter.requires_grad for parameter in module.parameters(recurse=is_whole)):
+        # A script module refuses the method, but runs the hook.
+        nn.Module.register_forward_pre_hook(module, partial(_touch_parameters, recurse=is_whole))
+    if not is_whole:
+        for child in module.children():
+            touch_parameters_before_forward(child)
 
 
-def _touch_parameters(module: nn.Module, inputs: Any) -> None:
-    for parameter in module.parameters(recurse=False):
+def _runs_as_a_whole(module: nn.Module) -> bool:
+    """Whether hooks on its children would not run, or would break its compiled graph."""
+    if isinstance(module, torch.jit.ScriptModule | nn.MultiheadAttention):
+        return True
+    forward = vars(module).get("forward")
+    # Recomputation wraps a compiled forward in a partial.
+    functions = [module._compiled_call_impl, forward, *getattr(forward, "args", ())]
+    return any(hasattr(function, "_torchdynamo_orig_callable") for function in functions)
+
+
+# Tracing would drop calls whose results are not used.
+@torch.compiler.disable
+def _touch_parameters(module: nn.Module, inputs: Any, *, recurse: bool) -> None:
+    for parameter in module.parameters(recurse=recurse):
         parameter.data_ptr()
 
 

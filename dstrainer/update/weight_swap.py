@@ -9,9 +9,12 @@ from dstrainer.tensors.fragment import Fragment
 
 
 @contextmanager
-def weights_restored(fragments: Sequence[Fragment]) -> Iterator[None]:
+def weights_restored(fragments: Sequence[Fragment], *, is_gradient_buffer_idle: bool) -> Iterator[None]:
     """A block that may overwrite the fragments' weights. It must have no backward pass."""
-    copies = {fragment: _copy_of_weight(fragment) for fragment in fragments if fragment.weight_holds_master}
+    copies = {}
+    for fragment in fragments:
+        if fragment.weight_holds_master:
+            copies[fragment] = _copy_of(fragment.weight, fragment.gradient_buffer if is_gradient_buffer_idle else None)
     try:
         yield
     finally:
@@ -21,7 +24,7 @@ def weights_restored(fragments: Sequence[Fragment]) -> Iterator[None]:
             fragment.refresh_weight()
 
 
-def _copy_of_weight(fragment: Fragment) -> torch.Tensor:
-    if fragment.gradient_buffer is None:
-        return fragment.weight.to("cpu", copy=True)
-    return fragment.gradient_buffer.copy_(fragment.weight)
+def _copy_of(weight: torch.Tensor, room: torch.Tensor | None) -> torch.Tensor:
+    if room is None:
+        return weight.to("cpu", copy=True)
+    return room.copy_(weight)

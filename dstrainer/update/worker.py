@@ -65,6 +65,10 @@ class UpdateWorker:
         return seconds
 
     @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
+    @property
     def has_ended_well(self) -> bool:
         return not self._unfinished and self._error is None
 

@@ -59,11 +59,11 @@ class Checkpointer:
 
     def save_after_error(self) -> None:
         """Save between two steps, if every rank has met an error. The caller goes on to raise its own."""
-        if not self._has_unsaved_steps or self.saver.has_failed:
+        if not self._has_unsaved_steps or self.saver.has_failed or self.barrier.update_has_failed:
             return
         try:
-            # First, so that no rank saves if the update has failed on one.
-            self.barrier.wait_for_update()
+            # Before waiting for the update, which may end much later on one rank than on another. If it then fails on
+            # one, that rank writes nothing, and so none commits.
             if self.world.all_arrive_within(_AFTER_ERROR_TIMEOUT_SECONDS):
                 # These weights may be what went wrong, so no earlier checkpoint makes room for them.
                 self._start(replace(self.policy.retention(), keep=0))
