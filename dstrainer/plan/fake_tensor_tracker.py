@@ -31,10 +31,13 @@ class FakeTensorTracker(TorchDispatchMode):
     A result is fake if one of its inputs is, or if it is large. The rest is computed, so masks, labels and times keep
     their values, and code that looks at them takes the branches of a real run. The fake tensors say that they are on
     the CPU: on the meta device attention would keep the whole matrix of scores.
+
+    `emulates_16_bit` is for a CPU that has no instructions for the run's 16-bit format.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, emulates_16_bit: bool = False) -> None:
         super().__init__()
+        self._emulates_16_bit = emulates_16_bit
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         # Both by the id of a storage: its bytes, and how many copies of it offload would hold on the host.
         self._sizes: dict[int, int] = {}
@@ -117,7 +120,16 @@ class FakeTensorTracker(TorchDispatchMode):
             for tensor in _tensors(result):
                 if id(tensor.untyped_storage()) not in input_storages:
                     self.track(tensor)
+        if self._emulates_16_bit and func is torch.ops.aten.mm.default:
+            self._count_fp32_sums(args[0], result)
         return result
+
+    def _count_fp32_sums(self, left: torch.Tensor, product: torch.Tensor) -> None:
+        """With a transposed left factor, as for a weight's gradient, torch sums the whole product in an fp32 buffer."""
+        if product.itemsize == 2 and not left.is_contiguous():
+            size = torch.float32.itemsize * product.numel()
+            self._add(Usage(size, size))
+            self._add(Usage(-size, -size))
 
     def _fake_if_meta(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.fake_like(tensor) if _is_meta(tensor) else tensor

@@ -40,14 +40,15 @@ class Plan:
 def make_plan(task: Task, config: TrainConfig, hardware: Hardware) -> Plan:
     """Estimate the job's memory on that hardware, which need not be this machine's."""
     on_cpu = _plans_for_cpu(hardware)
-    settings = resolve_settings(config, hardware.ranks, _fast_precisions(on_cpu=on_cpu))
+    precisions = _fast_precisions(on_cpu=on_cpu)
+    settings = resolve_settings(config, hardware.ranks, precisions)
     networks, other_device_bytes = build_on_meta_device(task, settings)
     inventory = take_inventory(task, networks, config, other_device_bytes)
     is_shardable = can_shard(networks.values())
 
     trace_problem = None
     try:
-        tracer = Tracer(task, networks, inventory, settings, on_cpu=on_cpu)
+        tracer = Tracer(task, networks, inventory, settings, precisions, on_cpu=on_cpu)
         tracer.trace(settings.micro_batch_size)
     except UserError:
         raise

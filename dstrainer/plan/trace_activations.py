@@ -44,14 +44,21 @@ class Tracer:
     """Traces each micro-batch size at most once. The networks are of no other use afterwards."""
 
     def __init__(
-        self, task: Task, networks: Mapping[str, nn.Module], inventory: Inventory, settings: Settings, *, on_cpu: bool
+        self,
+        task: Task,
+        networks: Mapping[str, nn.Module],
+        inventory: Inventory,
+        settings: Settings,
+        fast_precisions: Sequence[str],
+        *,
+        on_cpu: bool,
     ) -> None:
         self._task = task
         self._networks = networks
         self._inventory = inventory
         self._config = settings.config
         self._on_cpu = on_cpu
-        self._tracker = FakeTensorTracker()
+        self._tracker = FakeTensorTracker(emulates_16_bit=on_cpu and settings.config.precision not in fast_precisions)
         self._module = TaskModule(task, networks)
         # By micro-batch size.
         self.traces: dict[int, Trace] = {}

@@ -63,6 +63,12 @@ def test_activations_follow_the_batch_and_where_they_are_kept(large):
     assert activations("host", offload_activations=True) == 4 * 8 * 1024 * 4096 * 2
 
 
+def test_a_cpu_without_bf16_sums_a_weights_gradient_in_fp32(large, monkeypatch):
+    monkeypatch.setattr("dstrainer.zero.accelerator.fast_precisions", list)
+    plan = plan_of(large | {"accelerator": "cpu", "task.seq_len": 8})
+    assert plan["parts"]["host"]["activations"] == pytest.approx((2 + 4) * 32000 * 4096, 0.02)
+
+
 def test_only_offloaded_activations_are_rounded_up_when_pinned(large):
     def rounding(**options):
         return plan_of(large | options)["parts"]["host"]["pinning"]
