@@ -47,16 +47,17 @@ def as_script(block):
 @torch.no_grad()
 def test_compiled_code_waits_for_its_weights_and_is_not_compiled_again(wrap):
     torch.compiler.reset()
-    block = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    # Not Linear, whose function an earlier ZeRO-3 run in this process may have replaced.
+    block = nn.Sequential(nn.PReLU(), nn.PReLU())
     weights = dict(block.named_parameters())
     memory = {key: weight.data for key, weight in weights.items()}
     module, call = wrap(block)
     touch_parameters_before_forward(module)
-    call(torch.ones(2))
+    call(-torch.ones(1))
     # An update that writes a weight only once it is waited for.
-    WeightGate(weights, lambda key: memory[key].fill_(1)).close(weights)
+    WeightGate(weights, lambda key: memory[key].fill_(3)).close(weights)
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert call(torch.ones(2)).item() == 7
+        assert call(-torch.ones(1)).item() == -9
 
 
 class Consulting(Toy, Callback):
