@@ -15,6 +15,7 @@ from dstrainer import Callback
 from dstrainer.checkpoint.originals import restore_masters
 from dstrainer.checkpoint.transformers_originals import find_originals
 from dstrainer.cli import main
+from dstrainer.tensors.values import InMemory
 from dstrainer.utils.seeding import seed_host
 from layouts import PRESETS
 from tiny_models import tiny_llama
@@ -104,7 +105,8 @@ def test_an_embedding_that_has_grown_keeps_its_exact_rows(job):
     model = transformers.AutoModelForCausalLM.from_pretrained(job["task.model"], dtype=torch.bfloat16)
     embedding = model.resize_token_embeddings(128, mean_resizing=False).weight
     masters = embedding.detach().float()
-    restore_masters(masters.view(-1), 0, dict(find_originals(model, torch.bfloat16))[embedding], torch.bfloat16)
+    original = dict(find_originals(model, torch.bfloat16))[embedding]
+    restore_masters(InMemory(masters.view(-1)), 0, original, torch.bfloat16)
     assert_same_bits(masters[:97], loaded(job["task.model"])["model.embed_tokens.weight"])
     assert_same_bits(masters[97:], embedding[97:].detach().float())
 

@@ -153,6 +153,7 @@ def test_validation_has_no_effect_on_training(runs):
 def test_metrics_and_tensorboard(runs):
     _, run = runs["validated"]
     timed = ["data_seconds", "step_seconds", "optimizer_seconds", "checkpoint_stall_seconds", "ema_seconds"]
+    timed.append("optimizer_wait_seconds")
     step = run.records[1]
     assert step.keys() == {
         "step",

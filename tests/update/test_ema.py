@@ -102,9 +102,13 @@ def test_a_skipped_step_does_not_count(tmp_path):
     assert_average(run, reference_average(run, lambda step: 0.8))
 
 
-@pytest.mark.parametrize(("ema_seconds", "warns"), [(0.09, False), (0.11, True)])
-def test_a_slow_average_is_reported_once(caplog, ema_seconds, warns):
+@pytest.mark.parametrize(
+    ("ema_seconds", "waited", "warns"), [(0.09, 0.02, False), (0.11, 0.02, True), (0.5, 0.09, False), (0.5, 0.11, True)]
+)
+def test_a_slow_average_is_reported_once(caplog, ema_seconds, waited, warns):
+    """The update blocks in the cases that wait for just its own time."""
+    times = {"optimizer_seconds": 0.02, "optimizer_wait_seconds": waited, "step_seconds": 1.0}
     cost, trainer = EmaCost(), SimpleNamespace(config=TrainConfig(ema=EmaConfig(decay=0.9)))
     for _ in range(9):
-        cost.on_step_end(trainer, {"ema_seconds": ema_seconds, "step_seconds": 1.0})
+        cost.on_step_end(trainer, times | {"ema_seconds": ema_seconds})
     assert [("--ema.every" in text and "sharded" in text) for text in caplog.messages] == [True] * warns
