@@ -4,6 +4,7 @@ The weight is `(bits + 0x8000) >> 16`, so ties round away from zero. With the lo
 `(weight << 16) + low`, exactly. Rounding ties to even, as torch does, would need a 17th bit.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -24,7 +25,11 @@ class Halves(NamedTuple):
     low: torch.Tensor
 
     def joined(self) -> torch.Tensor:
-        return self.high.view(torch.int16).int().bitwise_left_shift_(16).add_(self.low).view(torch.float32)
+        masters = self.high.view(torch.int16).int().bitwise_left_shift_(16).add_(self.low).view(torch.float32)
+        if masters.sum().isnan():
+            # A weight that the user has set to zero wraps around to a NaN with its old low half.
+            return torch.where(masters.isnan(), self.high.float(), masters)
+        return masters
 
 
 def high_half(masters: torch.Tensor) -> torch.Tensor:
@@ -56,7 +61,8 @@ class SplitMasters(Values):
         return Halves(self.weight[start:stop].cpu(), self.low.read(start, stop)).joined()
 
     def write(self, start: int, values: torch.Tensor) -> None:
-        masters = values.to("cpu", torch.float32)
+        # A NaN with all bits set would round to zero.
+        masters = values.to("cpu", torch.float32).nan_to_num(math.nan, math.inf, -math.inf)
         self.low.write(start, low_half(masters))
         self.weight[start : start + len(masters)].copy_(high_half(masters))
 

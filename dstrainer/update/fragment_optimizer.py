@@ -66,6 +66,9 @@ class FragmentOptimizer:
         self._shapes = shapes
         self.backend = backend_for(config.name, offloaded=offloaded)
         self.encodings = {key: self.backend.encoding_for(shape) for key, shape in shapes.items()}
+        self._noise_origins = {key: derive_seed(key) for key in shapes}
+        # For the coming update, by group, step and gradient scale.
+        self._coefficients: dict[tuple[GroupSettings, int, float], kernel.Coefficients] = {}
         by_settings: dict[GroupSettings, dict[str, Any]] = {}
         for key in shapes:
             by_settings.setdefault(groups[key], {"params": [], "settings": groups[key]})
@@ -80,6 +83,7 @@ class FragmentOptimizer:
 
     def set_rates(self, rates: Rates) -> None:
         """Set the learning rate, weight decay and betas of the coming update."""
+        self._coefficients.clear()
         for group in self._param_groups:
             group["lr"] = rates.lr * group["settings"].lr_multiplier
             group["weight_decay"] = 0.0 if group["settings"].no_decay else self._config.weight_decay
@@ -118,10 +122,16 @@ class FragmentOptimizer:
             grad_format=kernel.FORMATS[part.gradient.dtype],
             output_format=output_format,
             # An element's rounding noise follows from its key and offset, so it is the same on any layout.
-            noise_origin=(derive_seed(key) + part.moments.offset) % 2**32,
+            noise_origin=(self._noise_origins[key] + part.moments.offset) % 2**32,
             step=step % 2**32,
-            coefficients=Hyperparameters.from_group(self._group_of[key]).coefficients(step, grad_scale),
+            coefficients=self._coefficients_for(self._group_of[key], step, grad_scale),
         )
+
+    def _coefficients_for(self, group: dict[str, Any], step: int, grad_scale: float) -> kernel.Coefficients:
+        entry = (group["settings"], step, grad_scale)
+        if entry not in self._coefficients:
+            self._coefficients[entry] = Hyperparameters.from_group(group).coefficients(step, grad_scale)
+        return self._coefficients[entry]
 
     def _step_in_torch(self, backend: TorchBackend, parts: Sequence[Operands], grad_scale: float) -> None:
         """The ranges are the torch optimizer's parameters for the length of one step."""

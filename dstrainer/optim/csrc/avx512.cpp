@@ -40,6 +40,13 @@ void store_uint8(void* to, const Ints (&values)[kGroup]) {
     }
 }
 
+Ints load_int16(const void* from) { return (Ints)_mm512_cvtepi16_epi32(load<__m256i>(from)); }
+
+void store_halves(void* low, void* high, Words words) {
+    store_high_16_bits(low, words << 16);
+    store_high_16_bits(high, words);
+}
+
 }  // namespace
 
 #include "squares.h"

@@ -29,6 +29,13 @@ void store_uint8(void* to, const Ints (&values)[kGroup]) {
     store(to, vqmovun_high_s16(vqmovun_s16(narrow_pair(values)), narrow_pair(values + 2)));
 }
 
+Ints load_int16(const void* from) { return (Ints)vmovl_s16(load<int16x4_t>(from)); }
+
+void store_halves(void* low, void* high, Words words) {
+    store_high_16_bits(low, words << 16);
+    store_high_16_bits(high, words);
+}
+
 }  // namespace
 
 #include "squares.h"

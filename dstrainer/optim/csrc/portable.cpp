@@ -57,6 +57,13 @@ void store_fp16(void* to, Floats values) {
     store_high_16_bits(to, half << 16 | ((Words)values ^ magnitude));
 }
 
+Ints load_int16(const void* from) { return (Ints)(load_uint16(from) << 16) >> 16; }
+
+void store_halves(void* low, void* high, Words words) {
+    store_high_16_bits(low, words << 16);
+    store_high_16_bits(high, words);
+}
+
 }  // namespace
 
 #include "squares.h"

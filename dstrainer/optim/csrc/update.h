@@ -43,21 +43,11 @@ INLINE Moments advance(Moments old, Floats unscaled_grad, const Coefficients& c)
     return {old.first * c.beta1 + grad * c.one_minus_beta1, old.second * c.beta2 + grad * c.one_minus_beta2 * grad};
 }
 
-template <bool kSplit>
 INLINE void update_weights(const Segment& block, int64_t i, Moments moments) {
     const Coefficients& c = block.coefficients;
+    void* weights = at(block.weight, i * sizeof(Floats));
     const Floats change = moments.first * c.step_size / (square_root(moments.second) + c.eps);
-    if constexpr (kSplit) {
-        const int64_t place = 2 * i * LANES;
-        const Ints rest = (Ints)(load_uint16(at(block.low, place)) << 16) >> 16;
-        const Floats old = (Floats)((load_uint16(at(block.weight, place)) << 16) + (Words)rest);
-        const Words bits = (Words)(old * c.weight_factor - change);
-        store_high_16_bits(at(block.low, place), bits << 16);
-        store_high_16_bits(at(block.output, place), bits + 0x8000);
-    } else {
-        void* weights = at(block.weight, i * sizeof(Floats));
-        store(weights, load<Floats>(weights) * c.weight_factor - change);
-    }
+    store(weights, load<Floats>(weights) * c.weight_factor - change);
 }
 
 template <Format kFormat>
@@ -80,17 +70,16 @@ INLINE void write_output(const Segment& block) {
     if (block.output_format == kBf16TiesAway) write_output_as<kBf16TiesAway>(block);
 }
 
-template <bool kSplit>
 INLINE void update_fp32_block(const Segment& block) {
     for (int64_t i = 0; i < kVectors; ++i) {
         void *first = at(block.exp_avg, i * sizeof(Floats)), *second = at(block.exp_avg_sq, i * sizeof(Floats));
         const Floats grad = load_gradient(block.grad, block.grad_format, i);
         const Moments moments = advance({load<Floats>(first), load<Floats>(second)}, grad, block.coefficients);
-        update_weights<kSplit>(block, i, moments);
+        update_weights(block, i, moments);
         store(first, moments.first);
         store(second, moments.second);
     }
-    if (!kSplit) write_output(block);
+    write_output(block);
 }
 
 template <Format kGradFormat>
@@ -119,7 +108,6 @@ INLINE void advance_encoded(const Segment& block, BlockMoments& to) {
 }
 
 // Several short passes beat one long one, whose chain of dependent operations the processor cannot overlap.
-template <bool kSplit>
 INLINE void update_8bit_block(const Segment& block) {
     BlockMoments moments, confined;
     if (block.grad_format == kFp32) advance_encoded<kFp32>(block, moments);
@@ -129,14 +117,13 @@ INLINE void update_8bit_block(const Segment& block) {
     Floats ratios[kVectors];
     Encoder encoder(block, moments.encodable() ? moments : confined.confine_from(moments), ratios);
     for (int64_t group = 0; group < kVectors; group += kGroup) {
-        prefetch_ahead(block.weight, kSplit ? 2 : 4, group);
-        if (kSplit) prefetch_ahead(block.low, 2, group);
+        prefetch_ahead(block.weight, 4, group);
         UNROLLED for (int i = 0; i < kGroup; ++i) {
-            update_weights<kSplit>(block, group + i, {moments.first[group + i], (Floats)moments.second[group + i]});
+            update_weights(block, group + i, {moments.first[group + i], (Floats)moments.second[group + i]});
         }
         encoder.encode_second(group);  // while the divider is busy with the weights
     }
-    if (!kSplit) write_output(block);
+    write_output(block);
     encoder.encode_first();
 }
 
@@ -158,19 +145,43 @@ INLINE Segment from_block(Segment segment, int64_t block) {
     return segment;
 }
 
-// Takes a copy, which the compiler knows that no store can alter.
-template <bool kSplit>
-void update_whole_blocks_as(const Segment segment, int64_t first, int64_t last) {
-    if (segment.exp_avg_scales) {
-        for (int64_t block = first; block < last; ++block) update_8bit_block<kSplit>(from_block(segment, block));
-    } else {
-        for (int64_t block = first; block < last; ++block) update_fp32_block<kSplit>(from_block(segment, block));
+INLINE void update_block(const Segment& block) {
+    block.exp_avg_scales ? update_8bit_block(block) : update_fp32_block(block);
+}
+
+// The halves are joined into a block that stays in the first cache, so memory sees one pass all the same.
+INLINE void update_split_block(const Segment& block) {
+    Floats masters[kVectors];
+    for (int64_t group = 0; group < kVectors; group += kGroup) {
+        prefetch_ahead(block.weight, 2, group);
+        prefetch_ahead(block.low, 2, group);
+        UNROLLED for (int64_t i = group; i < group + kGroup; ++i) {
+            const Words high = load_uint16(at(block.weight, 2 * i * LANES)) << 16;
+            const Floats joined = (Floats)(high + (Words)load_int16(at(block.low, 2 * i * LANES)));
+            // A weight that the user has set to zero would wrap around to a NaN with its old low half.
+            masters[i] = joined == joined ? joined : (Floats)high;
+        }
+    }
+    Segment whole = block;
+    whole.weight = masters;
+    whole.output_format = kAbsent;
+    update_block(whole);
+    UNROLLED for (int64_t i = 0; i < kVectors; ++i) {
+        // The sum rounds the high half, and the XOR gives the low half its bit back.
+        const Words halves = ((Words)masters[i] + 0x8000) ^ 0x8000;
+        store_halves(at(block.low, 2 * i * LANES), at(block.output, 2 * i * LANES), halves);
     }
 }
 
-void update_whole_blocks(const Segment& segment, int64_t first, int64_t last) {
-    if (segment.low) update_whole_blocks_as<true>(segment, first, last);
-    else update_whole_blocks_as<false>(segment, first, last);
+// Takes a copy, which the compiler knows that no store can alter.
+void update_whole_blocks(const Segment segment, int64_t first, int64_t last) {
+    if (segment.low) {
+        for (int64_t block = first; block < last; ++block) update_split_block(from_block(segment, block));
+    } else if (segment.exp_avg_scales) {
+        for (int64_t block = first; block < last; ++block) update_8bit_block(from_block(segment, block));
+    } else {
+        for (int64_t block = first; block < last; ++block) update_fp32_block(from_block(segment, block));
+    }
 }
 
 // A short last block is updated in a copy padded with zeros, which stay zero and do not affect the scales.

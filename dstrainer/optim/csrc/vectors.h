@@ -73,11 +73,13 @@ INLINE Floats square_root(Floats values);
 INLINE Ints nearest_integers(Floats values);  // any result beyond 2^22 or for NaN, but no undefined behaviour
 INLINE Ints load_int8(const void* from);
 INLINE Words load_uint8(const void* from);
+INLINE Ints load_int16(const void* from);
 INLINE Words load_uint16(const void* from);
 INLINE Floats load_fp16(const void* from);
 INLINE void store_int8(void* to, const Ints (&values)[kGroup]);   // saturating
 INLINE void store_uint8(void* to, const Ints (&values)[kGroup]);  // saturating
 INLINE void store_high_16_bits(void* to, Words words);
+INLINE void store_halves(void* low, void* high, Words words);
 INLINE void store_fp16(void* to, Floats values);
 
 }  // namespace
