@@ -79,11 +79,8 @@ class Bench:
         model = llama(layers, width)
         model.save_pretrained(self.folder / "model")
         (self.folder / "data.jsonl").write_text('{"input_ids": [0, 1, 2, 3]}\n' * 64)
-        self.write_config()
-        return int(model.num_parameters())
-
-    def write_config(self) -> None:
         (self.folder / "ds.json").write_text(json.dumps({"zero_optimization": zero_block(self.stage)}))
+        return int(model.num_parameters())
 
     def train(self, name: str, ranks: int, steps: int, *options: str) -> list[dict[str, float]]:
         folder = self.folder

@@ -2,7 +2,8 @@
 
     python benchmarks/memory.py [--chart docs/memory.svg] [--cuda | --simulated]
 
-bf16, optimizer offloaded, 4 tokens a step. Bytes per parameter is the growth of peak resident memory from 104M to
+bf16, optimizer offloaded, 4 tokens a step, and on a CPU stand-ins for the matrix products.
+Bytes per parameter is the growth of peak resident memory from 104M to
 412M parameters; dstrainer's includes validation, saves and the final export. It needs about 18 GB of memory, and
 libaio-dev for ZeRO-Infinity. The chart needs matplotlib. The exit status is 1 on a miss.
 """
@@ -18,6 +19,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import cheap_passes
 import phases
 from large_llama import (
     ENVIRONMENT,
@@ -77,6 +79,8 @@ def peer_rank(folder: Path, stage: int, peer: str) -> None:
     else:
         config["optimizer"] = {"type": "AdamW", "params": {"lr": 2e-5}}
         engine = deepspeed.initialize(model=model, config=config)[0]
+    if engine.device.type == "cpu":
+        cheap_passes.make_cheap(model)
     tokens, seconds = torch.arange(4, device=engine.device)[None], []
     settle = (lambda: None) if tokens.is_cpu else torch.cuda.synchronize
     for _ in range(STEPS):
@@ -101,6 +105,8 @@ def measure_peer(bench: Bench, peer: str) -> Cost:
 
 def measure_ours(bench: Bench, ranks: int, *options: str, resume: bool = False) -> Cost:
     run = bench.folder / "run"
+    if ENVIRONMENT["DS_ACCELERATOR"] == "cpu":
+        options += (cheap_passes.OPTION,)
     options += (phases.OPTION, f"--task.val_data={bench.folder / 'data.jsonl'}", "--validation.max_samples=2")
     lines = bench.train("run", ranks, STEPS, *options, f"--max_steps={STEPS}", f"--checkpoint.every={STEPS - 1}")
     peaks, workers = phases.read_phases(run)
@@ -164,7 +170,9 @@ def on_simulated_device(stage: int) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             bench = Bench(Path(folder), stage, ("-m", "simulated_device"))
             sizes.append(bench.prepare(layers))
-            lines = bench.train("run", 1, 2, "--checkpoint.enabled=false", "--callbacks+=phases.HostAtRest")
+            lines = bench.train(
+                "run", 1, 2, "--checkpoint.enabled=false", "--callbacks+=phases.HostAtRest", cheap_passes.OPTION
+            )
             host_bytes.append(max(line.get("host_bytes", 0) for line in lines))
     growth = (host_bytes[1] - host_bytes[0]) / (sizes[1] - sizes[0])
     claim = f"ZeRO-{stage} on the simulated device: {growth:.2f} bytes in host memory (target {SIMULATED_HOST_TARGET})"

@@ -2,7 +2,8 @@
 
     python benchmarks/offload.py [hidden] [disk] [blocking --baseline CHECKOUT]
 
-412M parameters in bf16 on one CPU rank, with 4 tokens a step. The state goes to the folder for temporary files.
+412M parameters in bf16 on one CPU rank, under the presets, with 4 tokens a step and stand-ins for the matrix
+products. The state goes to the folder for temporary files.
 CHECKOUT is another version of dstrainer, with its kernel built. The exit status is 1 on a miss.
 """
 
@@ -16,15 +17,14 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
+import cheap_passes
 import large_llama
-from dstrainer import Callback, Trainer
 from large_llama import Bench, report
 
 LAYERS = 27
-STEPS = 7
+STEPS = 10
 # The first updates learn the order of the weights, and write the file's blocks for the first time.
 WARM_UP_STEPS = 3
 MIN_HIDDEN = 0.8
@@ -34,20 +34,11 @@ DISK_BYTES_PER_PARAMETER = 4
 BLOCKING = "--overlap_update=false"
 
 
-@dataclass
-class IdleForward(Callback):
-    """Stands in for a GPU: each layer's forward leaves the cores idle for its share of `seconds`."""
-
-    seconds: float
-
-    def on_start(self, trainer: Trainer) -> None:
-        layers = trainer.networks["model"].model.layers
-        for layer in layers:
-            layer.register_forward_pre_hook(lambda *_: time.sleep(self.seconds / len(layers)))
-
-
 def medians(bench: Bench, *options: str) -> dict[str, float]:
-    lines = bench.train("run", 1, STEPS, "--global_batch_size=1", "--checkpoint.enabled=false", *options)
+    preset = f"--deepspeed=zero{bench.stage}_offload"
+    lines = bench.train(
+        "run", 1, STEPS, preset, "--global_batch_size=1", "--checkpoint.enabled=false", cheap_passes.OPTION, *options
+    )
     shutil.rmtree(bench.folder / "run")
     names = [name for name in lines[0] if name.endswith("_seconds")]
     return {
@@ -56,7 +47,7 @@ def medians(bench: Bench, *options: str) -> dict[str, float]:
 
 
 def hidden(bench: Bench, title: str, idle_seconds: float, *options: str) -> dict[str, bool]:
-    options += ("--callbacks+=offload.IdleForward", f"--callbacks.seconds={idle_seconds}")
+    options += (f"--callbacks.idle_seconds={idle_seconds}",)
     blocking = medians(bench, *options, BLOCKING)
     overlapped = medians(bench, *options)
     share = (blocking["step"] - overlapped["step"]) / blocking["optimizer"]
@@ -111,7 +102,7 @@ def blocking_beside(bench: Bench, baseline: Path) -> dict[str, bool]:
     ours = medians(bench, BLOCKING)["optimizer"]
     own_path = large_llama.ENVIRONMENT["PYTHONPATH"]
     # Without the second, `python -m` would find the package in the current folder.
-    large_llama.ENVIRONMENT |= {"PYTHONPATH": str(baseline), "PYTHONSAFEPATH": "1"}
+    large_llama.ENVIRONMENT |= {"PYTHONPATH": f"{baseline}{os.pathsep}{Path(__file__).parent}", "PYTHONSAFEPATH": "1"}
     theirs = medians(bench)["optimizer"]
     large_llama.ENVIRONMENT["PYTHONPATH"] = own_path
     return {f"ZeRO-{bench.stage}, blocking: {ours:.3f} s, and {theirs:.3f} s in the baseline": ours <= theirs}
@@ -129,7 +120,6 @@ def main() -> int:
         parameters = Bench(Path(folder), 2).prepare(LAYERS)
         for stage in (2, 3):
             bench = Bench(Path(folder), stage)
-            bench.write_config()
             if "blocking" in arguments.parts:
                 are_met.append(report(blocking_beside(bench, arguments.baseline)))
             if "hidden" in arguments.parts:
@@ -137,7 +127,7 @@ def main() -> int:
         if "disk" in arguments.parts:
             are_met.append(report(on_disk(bench, parameters)))
         if "hidden" in arguments.parts:
-            are_met.append(report(hidden(bench, "ZeRO-3 on disk", 4.0, f"--offload_dir={folder}")))
+            are_met.append(report(hidden(bench, "ZeRO-3 on disk", 2.0, f"--offload_dir={folder}")))
     return 0 if all(are_met) else 1
 
 
