@@ -224,7 +224,7 @@ def test_plan_gives_figures_for_the_real_shape(wan_5b, recipe, billions):
     assert weights + device["activations"] <= plan["device_bytes"] <= sum(device.values())
     assert device["activations"] > 2**27
     processes = 8 * (1 + options.get("loader_workers", 0)) * plan["parts"]["host"]["process"]
-    assert plan["node_host_bytes"] == pytest.approx((8.2 + ema) * count + processes, rel=0.05)
+    assert plan["node_host_bytes"] == pytest.approx((6.2 + ema) * count + processes, rel=0.05)
 
 
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*_tiny.yaml")), ids=lambda path: path.stem)
