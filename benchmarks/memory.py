@@ -1,6 +1,6 @@
 """Peak memory for each parameter, and the time of `engine.step()`, beside stock DeepSpeed and bitsandbytes.
 
-    python benchmarks/memory.py [--chart docs/memory.svg] [--cuda | --simulated]
+    python benchmarks/memory.py [--chart docs/memory.svg] [--cuda | --simulated | --short]
 
 bf16, optimizer offloaded, 4 tokens a step, and on a CPU stand-ins for the matrix products.
 Bytes per parameter is the growth of peak resident memory from 104M to
@@ -162,6 +162,29 @@ def compare(stage: int, *, cuda: bool) -> tuple[bool, dict[str, float]]:
     return report(verdicts), growth
 
 
+def compare_briefly(stage: int) -> bool:
+    """Only the bytes per parameter with accumulation, which is the larger figure on both sides."""
+    sizes = []
+    peaks = []
+    for layers in (3, 27):
+        with tempfile.TemporaryDirectory() as folder:
+            bench = Bench(Path(folder), stage)
+            sizes.append(bench.prepare(layers))
+            costs = {ACCUMULATING: measure_ours(bench, 1), TUNED_ACCUMULATING: measure_peer(bench, TUNED_ACCUMULATING)}
+            if stage == 3:
+                costs[ON_DISK] = measure_ours(bench, 1, f"--offload_dir={folder}")
+                costs[INFINITY] = measure_peer(bench, INFINITY)
+            peaks.append(costs)
+    verdicts = {}
+    for name, large in peaks[1].items():
+        growth = (large.host_bytes - peaks[0][name].host_bytes) / (sizes[1] - sizes[0])
+        print(f"ZeRO-{stage}  {name:<26} {growth:5.2f} bytes per parameter", flush=True)
+        if name in BYTE_TARGETS:
+            verdicts[f"{name}: {growth:.2f} bytes (target {BYTE_TARGETS[name]})"] = growth <= BYTE_TARGETS[name]
+            verdicts |= {f"{name}. {claim}": met for claim, met in phase_verdicts(large.phases).items()}
+    return report(verdicts)
+
+
 def on_simulated_device(stage: int) -> bool:
     """Measured between steps: the simulator holds two more copies of whatever is in flight."""
     sizes = []
@@ -182,7 +205,9 @@ def on_simulated_device(stage: int) -> bool:
 def phase_verdicts(peaks: dict[str, int]) -> dict[str, bool]:
     names = {"start": "Loading", "step 1": "The first step", f"step {STEPS}": "A step beside a save"}
     names |= {"validation": "Validation", "end": "The last save and the export", "resume": "Resuming"}
-    shares = {title: peaks[name] / max(peaks["step 2"], peaks["step 3"]) for name, title in names.items()}
+    shares = {
+        title: peaks[name] / max(peaks["step 2"], peaks["step 3"]) for name, title in names.items() if name in peaks
+    }
     return {
         f"{title}: {share:.3f} of a step's peak (target {NOISE})": share <= NOISE for title, share in shares.items()
     }
@@ -209,12 +234,16 @@ def main() -> int:
     parser.add_argument("--stages", type=int, nargs="+", choices=[2, 3], default=[2, 3])
     parser.add_argument("--chart", type=Path, help="draw the bytes per parameter into this file; needs matplotlib")
     parser.add_argument("--cuda", action="store_true", help="run on a GPU, and add its peak to the host's")
+    parser.add_argument("--short", action="store_true", help="only the bytes, with accumulation")
     parser.add_argument("--simulated", action="store_true", help="only the host's share, on the simulated device")
     parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.peer:
         peer_rank(Path(arguments.peer[1]), arguments.stages[0], arguments.peer[0])
         return 0
+    if arguments.short:
+        results = [compare_briefly(stage) for stage in arguments.stages]
+        return 0 if all(results) else 1
     if arguments.simulated:
         ENVIRONMENT["PYTHONPATH"] += f"{os.pathsep}{Path(__file__).parents[1] / 'tests' / 'support'}"
         results = [on_simulated_device(stage) for stage in arguments.stages]
