@@ -1,6 +1,6 @@
 """Peak memory for each parameter, and the time of `engine.step()`, beside stock DeepSpeed and bitsandbytes.
 
-    python benchmarks/memory.py [--chart docs/memory.svg] [--cuda | --simulated | --short]
+    python benchmarks/memory.py [--chart FILE] [--cuda | --simulated | --short]
 
 bf16, optimizer offloaded, 4 tokens a step, and on a CPU stand-ins for the matrix products.
 Bytes per parameter is the growth of peak resident memory from 104M to
