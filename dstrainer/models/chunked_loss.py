@@ -27,14 +27,11 @@ _ELEMENTWISE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "__div__", "
 LogitTransform = Callable[[torch.Tensor], torch.Tensor]
 
 
-def summed_loss(model: Any, targets: torch.Tensor, **inputs: Any) -> tuple[torch.Tensor, Any]:
-    """Return the loss against one target for each position, and the model's output, which has no logits."""
-    total, _, output = summed_loss_and_correct(model, targets, **inputs)
-    return total, output
-
-
 def summed_loss_and_correct(model: Any, targets: torch.Tensor, **inputs: Any) -> tuple[torch.Tensor, torch.Tensor, Any]:
-    """Like `summed_loss`, and between its results the number of targets whose logit is the largest, on the device."""
+    """Return the loss against one target for each position, the number of hits, and the model's output.
+
+    A hit is a target whose logit is the largest; the count stays on the device. The output has no logits.
+    """
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     owner = _head_owner(base)
     scorer = _Scorer(targets.flatten())

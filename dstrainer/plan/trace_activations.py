@@ -15,6 +15,7 @@ from dstrainer.errors import UserError
 from dstrainer.plan.fake_tensor_tracker import FakeTensorTracker, Usage
 from dstrainer.plan.parameter_shapes import Inventory
 from dstrainer.zero.activation_checkpointing import Stashed, enable_recomputation
+from dstrainer.zero.activation_offload import stays_on_device
 from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.memory_model import Stretch
 from dstrainer.zero.task_module import TaskModule
@@ -117,7 +118,7 @@ class Tracer:
 
     def _stash(self, tensor: torch.Tensor) -> Stashed:
         """Note what `to_host` would copy, and copy nothing, so that one trace serves both kinds of run."""
-        if tensor.requires_grad and tensor.nbytes and not isinstance(tensor, nn.Parameter):
+        if tensor.nbytes and not stays_on_device(tensor):
             tensor = tensor.detach()
             self._tracker.mark_offloaded(tensor)
         return tensor, tensor.device

@@ -17,9 +17,13 @@ DEVICE_WINDOWS = 128
 
 
 def window_length(fragments: Sequence[Fragment]) -> int:
-    """A power of two, so that windows are whole pages and whole blocks of 8-bit state."""
     are_on_host = all(fragment.weight.is_cpu for fragment in fragments)
-    share = sum(fragment.length for fragment in fragments) // (HOST_WINDOWS if are_on_host else DEVICE_WINDOWS)
+    return window_length_for(sum(fragment.length for fragment in fragments), are_on_host=are_on_host)
+
+
+def window_length_for(weights: int, *, are_on_host: bool) -> int:
+    """A power of two, so that windows are whole pages and whole blocks of 8-bit state."""
+    share = weights // (HOST_WINDOWS if are_on_host else DEVICE_WINDOWS)
     return min(MAX_WINDOW, 1 << (max(PAGE, share).bit_length() - 1))
 
 

@@ -21,7 +21,7 @@ Stashed = tuple[torch.Tensor, torch.device]
 
 def to_host(tensor: torch.Tensor) -> Stashed:
     """Start copying an activation to host memory, on the current stream."""
-    if _stays(tensor):
+    if stays_on_device(tensor):
         return tensor, tensor.device
     on_host = torch.empty_like(tensor, device="cpu", pin_memory=not tensor.is_cpu)
     # The copy back is queued on the same stream, and the host never reads it.
@@ -33,7 +33,7 @@ def from_host(saved: Stashed) -> torch.Tensor:
     return tensor.to(device, non_blocking=True)
 
 
-def _stays(tensor: torch.Tensor) -> bool:
+def stays_on_device(tensor: torch.Tensor) -> bool:
     # What needs no gradient, such as a mask or a position table, is shared by the layers and stays anyway.
     return not tensor.requires_grad or isinstance(tensor, nn.Parameter)
 
@@ -97,7 +97,7 @@ class ActivationOffload:
         return torch.Stream(torch.accelerator.current_stream().device)
 
     def _pack(self, call: _Call, tensor: torch.Tensor) -> _Offloaded | Stashed:
-        if tensor.is_cpu or _stays(tensor):
+        if tensor.is_cpu or stays_on_device(tensor):
             return to_host(tensor)
         # The module may write to its input while the copy is under way, as an in-place activation function does.
         snapshot = tensor.detach().clone()

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from deepspeed.runtime.engine import MEMORY_OPT_ALLREDUCE_SIZE
 
-from dstrainer.update.scratch_file import PAGE
-from dstrainer.update.windows import DEVICE_WINDOWS, HOST_WINDOWS, MAX_WINDOW
+from dstrainer.update.windows import window_length_for
 from dstrainer.zero.config.read import lookup
 from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.patches import grad_norm
@@ -94,9 +93,8 @@ class Footprint:
         weights_on_host = self.on_cpu or self.settings.offloads("param")
         # Whether the update fetches the masters' upper halves from the device.
         self.downloads_weights = self.update_options.splits_masters and not weights_on_host
-        # The elements that a lean update works on at once, as `window_length` has it.
-        share = self.shard // (HOST_WINDOWS if weights_on_host else DEVICE_WINDOWS)
-        self.window = min(self.shard, MAX_WINDOW, 1 << (max(PAGE, share).bit_length() - 1))
+        # The elements that a lean update works on at once.
+        self.window = min(self.shard, window_length_for(self.shard, are_on_host=weights_on_host))
 
     def fragment(self, numel: int) -> int:
         """The most that one rank updates of a parameter."""

@@ -94,7 +94,7 @@ def test_the_loss_of_a_tied_copy_is_computed_in_chunks(runs, monkeypatch):
     # More than the hidden states of four tokens, and fewer than their logits.
     monkeypatch.setattr(chunked_loss, "LOGITS_AT_ONCE", 400)
     ids = torch.tensor([[3, 4, 5, 6]])
-    total, _ = chunked_loss.summed_loss(model, ids, input_ids=ids)
+    total, *_ = chunked_loss.summed_loss_and_correct(model, ids, input_ids=ids)
     assert "SlicedLoss" in total.grad_fn.name()
 
 

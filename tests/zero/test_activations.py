@@ -52,7 +52,7 @@ def assert_equals_the_models_own_loss(model):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     expected = model(input_ids=ids, labels=labels).loss * (targets != -100).sum()
     with Widest() as widest:
-        total, _ = chunked_loss.summed_loss(model, targets, input_ids=ids, use_cache=False)
+        total, *_ = chunked_loss.summed_loss_and_correct(model, targets, input_ids=ids, use_cache=False)
         gradients = torch.autograd.grad(total, trained)
     torch.testing.assert_close(total, expected)
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, trained), atol=2e-4, rtol=1e-4)
