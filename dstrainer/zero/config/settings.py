@@ -193,4 +193,8 @@ class Settings:
             # A lone rank reduces nothing, so it needs no bucket, and no wait for one.
             zero["reduce_bucket_size"] = 1
             zero["overlap_comm"] = self.stage == 3 and self.parsed_zero_block().overlap_comm
+            if self.stage == 3 and not self.offloads("param"):
+                # Its gathers move nothing either, so running further ahead would only wait for the update sooner.
+                zero.pop(gather_limits.LIVE, None)
+                zero[f"stage3_{gather_limits.LIVE}"] = self.parsed_zero_block().prefetch_bucket_size
         return config
