@@ -8,6 +8,7 @@ CHECKOUT is another version of dstrainer, with its kernel built. The exit status
 """
 
 import argparse
+import json
 import mmap
 import os
 import shutil
@@ -15,16 +16,19 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import alternating
 import cheap_passes
 import large_llama
 from large_llama import Bench, report
 
 LAYERS = 27
-STEPS = 10
+STEPS = 7
+ROUNDS = 3
 # The first updates learn the order of the weights, and write the file's blocks for the first time.
 WARM_UP_STEPS = 3
 MIN_HIDDEN = 0.8
@@ -34,29 +38,45 @@ DISK_BYTES_PER_PARAMETER = 4
 BLOCKING = "--overlap_update=false"
 
 
-def medians(bench: Bench, *options: str) -> dict[str, float]:
+def train(bench: Bench, steps: int, *options: str) -> list[dict[str, float]]:
+    shutil.rmtree(bench.folder / "run", ignore_errors=True)
     preset = f"--deepspeed=zero{bench.stage}_offload"
-    lines = bench.train(
-        "run", 1, STEPS, preset, "--global_batch_size=1", "--checkpoint.enabled=false", cheap_passes.OPTION, *options
-    )
-    shutil.rmtree(bench.folder / "run")
+    common = (preset, "--global_batch_size=1", "--checkpoint.enabled=false", cheap_passes.OPTION)
+    return bench.train("run", 1, WARM_UP_STEPS + steps, *common, *options)[WARM_UP_STEPS:]
+
+
+def median_seconds(lines: list[dict[str, float]]) -> dict[str, float]:
     names = [name for name in lines[0] if name.endswith("_seconds")]
-    return {
-        name.removesuffix("_seconds"): statistics.median(line[name] for line in lines[WARM_UP_STEPS:]) for name in names
-    }
+    return {name.removesuffix("_seconds"): statistics.median(line[name] for line in lines) for name in names}
+
+
+def medians(bench: Bench, *options: str) -> dict[str, float]:
+    return median_seconds(train(bench, STEPS, *options))
 
 
 def hidden(bench: Bench, title: str, idle_seconds: float, *options: str) -> dict[str, bool]:
-    options += (f"--callbacks.idle_seconds={idle_seconds}",)
-    blocking = medians(bench, *options, BLOCKING)
-    overlapped = medians(bench, *options)
-    share = (blocking["step"] - overlapped["step"]) / blocking["optimizer"]
+    options += (f"--callbacks.idle_seconds={idle_seconds}", alternating.OPTION)
+    steps = ROUNDS * len(alternating.MODES) * alternating.STEPS_IN_TURN
+    train(bench, steps, *options, f"--callbacks.warm_up_steps={WARM_UP_STEPS}")
+    by_mode = defaultdict(list)
+    for line in (bench.folder / "run" / alternating.FILE).read_text().splitlines():
+        mode, metrics = json.loads(line)
+        by_mode[tuple(mode)].append(metrics)
+    times = {mode: median_seconds(lines) for mode, lines in by_mode.items()}
+
+    def share(*, is_serial: bool) -> float:
+        saved = times[False, is_serial]["step"] - times[True, is_serial]["step"]
+        return saved / times[False, is_serial]["optimizer"]
+
+    blocking = times[False, True]
+    overlapped = times[True, True]
     claim = (
         f"{title}: a step takes {overlapped['step']:.2f} s for {blocking['step']:.2f} s. It waits "
-        f"{overlapped['optimizer_wait']:.3f} s for an update of {blocking['optimizer']:.3f} s, and {share:.0%} of that "
-        f"is gone from the step (target {MIN_HIDDEN:.0%})"
+        f"{overlapped['optimizer_wait']:.3f} s for an update of {blocking['optimizer']:.3f} s, and "
+        f"{share(is_serial=True):.0%} of that is gone from the step (target {MIN_HIDDEN:.0%}); "
+        f"{share(is_serial=False):.0%} if the forward pass's own operators use all cores"
     )
-    return {claim: share >= MIN_HIDDEN and blocking["optimizer"] < idle_seconds}
+    return {claim: share(is_serial=True) >= MIN_HIDDEN and blocking["optimizer"] < idle_seconds}
 
 
 def bare_seconds(folder: Path, size: int) -> float:
@@ -99,13 +119,17 @@ def on_disk(bench: Bench, parameters: int) -> dict[str, bool]:
 
 
 def blocking_beside(bench: Bench, baseline: Path) -> dict[str, bool]:
-    ours = medians(bench, BLOCKING)["optimizer"]
+    ours = medians(bench, BLOCKING)
     own_path = large_llama.ENVIRONMENT["PYTHONPATH"]
     # Without the second, `python -m` would find the package in the current folder.
     large_llama.ENVIRONMENT |= {"PYTHONPATH": f"{baseline}{os.pathsep}{Path(__file__).parent}", "PYTHONSAFEPATH": "1"}
-    theirs = medians(bench)["optimizer"]
+    theirs = medians(bench)
     large_llama.ENVIRONMENT["PYTHONPATH"] = own_path
-    return {f"ZeRO-{bench.stage}, blocking: {ours:.3f} s, and {theirs:.3f} s in the baseline": ours <= theirs}
+    claim = (
+        f"ZeRO-{bench.stage}, blocking: the update takes {ours['optimizer']:.3f} s of a step's {ours['step']:.3f} s, "
+        f"and in the baseline {theirs['optimizer']:.3f} s of {theirs['step']:.3f} s"
+    )
+    return {claim: ours["optimizer"] <= theirs["optimizer"]}
 
 
 def main() -> int:
@@ -127,7 +151,7 @@ def main() -> int:
         if "disk" in arguments.parts:
             are_met.append(report(on_disk(bench, parameters)))
         if "hidden" in arguments.parts:
-            are_met.append(report(hidden(bench, "ZeRO-3 on disk", 2.0, f"--offload_dir={folder}")))
+            are_met.append(report(hidden(bench, "ZeRO-3 on disk", 1.5, f"--offload_dir={folder}")))
     return 0 if all(are_met) else 1
 
 
