@@ -1,6 +1,7 @@
 """How a reduced gradient reaches the update, whatever has computed it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -40,6 +41,9 @@ class GradientSource(Protocol):
 
     def step(self, apply: Callable[[ReducedGradients], None], lr: float) -> bool:
         """Hand the gradient to `apply` and publish the new weights. False, with neither done, if it is not finite."""
+
+    def gradient_buffer_lent(self) -> AbstractContextManager[None]:
+        """A block in which the fragments' gradient buffers hold something else, so that a backward pass is refused."""
 
     def publish_weights(self) -> None:
         """Make what has been written to the fragments' weights visible to the forward pass."""

@@ -143,8 +143,9 @@ class Updater:
             return
         self.barrier.wait()
         completed = False
+        restored = weights_restored(self._source.trained, is_gradient_buffer_idle=not self._is_accumulating)
         try:
-            with weights_restored(self._source.trained, is_gradient_buffer_idle=not self._is_accumulating):
+            with self._source.gradient_buffer_lent(), restored:
                 self._has_ema_weights = True
                 self.ema.write_to_weights()
                 self._source.publish_weights()

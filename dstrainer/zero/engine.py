@@ -5,6 +5,7 @@ by fragment, to `update.updater.Updater`, and then publishes the new weights to 
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -97,6 +98,8 @@ class Engine:
         is_last = self._deepspeed.is_gradient_accumulation_boundary()
         if self._reduction:
             self._reduction.begin_backward(loss, is_last=is_last)
+        if self._lean:
+            self._lean.begin_backward(is_last=is_last)
         self._deepspeed.backward(loss * scale, scale_wrt_gas=False)
         if self._lean:
             self._lean.end_backward()
@@ -134,6 +137,9 @@ class Engine:
     def weight_handles(self) -> dict[str, torch.Tensor]:
         """For each trained parameter, the tensor through which everything reads this rank's weights."""
         return {key: self._stage.weight_handle(each) for key, each in self.networks.trained_parameters.items()}
+
+    def gradient_buffer_lent(self) -> AbstractContextManager[None]:
+        return self._lean.refusing_gradients() if self._lean else nullcontext()
 
     def publish_weights(self) -> None:
         """Make what has been written to the fragments' weights visible to the forward pass on all ranks."""

@@ -51,3 +51,11 @@ class BusProbe(Callback):
 
         kernel.adamw = marked
         self._stack.callback(setattr, kernel, "adamw", adamw)
+        sum_of_squares = kernel.sum_of_squares
+
+        def marked_sum(values):
+            self._events.append(("norm", len(values)))
+            return sum_of_squares(values)
+
+        kernel.sum_of_squares = marked_sum
+        self._stack.callback(setattr, kernel, "sum_of_squares", sum_of_squares)

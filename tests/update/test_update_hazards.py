@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from cases import RunLog, assert_same_bits, callback, train_here, train_on_ranks
-from dstrainer import Callback, TrainingError
+from dstrainer import Callback, TrainingError, UserError
 from dstrainer.update.weight_gate import WeightGate, touch_parameters_before_forward
 from toy_task import TOY, Toy
 
@@ -80,6 +80,23 @@ def test_ema_weights_between_micro_batches_leave_the_gradient_alone(tmp_path):
     train_here(options | {"output_dir": tmp_path / "plain"})
     train_here(options | {"output_dir": tmp_path / "swapped", "task": f"{__name__}.Consulting"})
     assert_same_bits(RunLog(tmp_path / "swapped").weights(), RunLog(tmp_path / "plain").weights())
+
+
+class Differentiating(Callback):
+    def on_step_end(self, trainer, metrics):
+        if trainer.step == 2:
+            with trainer.ema_weights():
+                sum(weight.sum() for weight in trainer.networks["student"].parameters()).backward()
+
+
+def test_a_backward_pass_through_the_ema_weights_is_refused_and_spares_the_masters(tmp_path):
+    options = TOY | {"precision": "bf16", "deepspeed": "zero2_offload", "max_steps": 3, "ema.decay": 0.9}
+    train_here(options | {"output_dir": tmp_path / "plain"})
+    with pytest.raises(UserError, match=r"inside ema_weights\(\)"):
+        train_here(options | {"output_dir": tmp_path / "ended"}, Differentiating())
+    assert RunLog(tmp_path / "ended").checkpoints == [2]
+    train_here(options | {"output_dir": tmp_path / "ended"})
+    assert_same_bits(RunLog(tmp_path / "ended").weights(), RunLog(tmp_path / "plain").weights())
 
 
 def test_a_failed_update_is_reported_once(tmp_path):

@@ -1,5 +1,6 @@
 """The update on plain tensors, without DeepSpeed, against torch's AdamW."""
 
+import contextlib
 import math
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -40,6 +41,9 @@ class PlainTensors:
             for part in whole:
                 apply(ReducedGradients([part], whole, norm, LOSS_SCALE))
         return math.isfinite(norm)
+
+    def gradient_buffer_lent(self):
+        return contextlib.nullcontext()
 
     def publish_weights(self):
         pass

@@ -158,6 +158,15 @@ def test_without_accumulation_nothing_is_staged(alone):
 
 
 @pytest.mark.parametrize("preset", OFFLOAD_PRESETS)
+def test_most_of_the_norm_is_taken_before_the_backward_pass_ends(alone, preset):
+    step = alone["many", preset]
+    events = step.figures["events"]
+    last_download = max(place for place, (kind, _) in enumerate(events) if kind == "d2h async pinned")
+    assert step.moved("norm") == 1
+    assert sum(size for kind, size in events[:last_download] if kind == "norm") > 0.5 * step.parameters
+
+
+@pytest.mark.parametrize("preset", OFFLOAD_PRESETS)
 def test_each_windows_weights_go_up_while_the_kernel_works_on_the_next(alone, preset):
     step = alone["few", preset]
     kinds = [kind for kind, _ in step.figures["events"]]

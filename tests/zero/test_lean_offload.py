@@ -9,6 +9,7 @@ from cases import RunLog, assert_same_bits, train_all, train_here
 from dstrainer import Callback
 from dstrainer.zero import gather_limits
 from dstrainer.zero.patches.grad_norm import gradient_norm
+from dstrainer.zero.patches.host_gradients import HostGradients
 from layouts import layout
 from probes import load_dump, probe
 from toy_task import TOY
@@ -103,6 +104,16 @@ def test_zero3_holds_few_gathered_weights_unless_the_file_says_so(tmp_path, stat
 )
 def test_zero3_keeps_a_recomputed_layer_if_a_quarter_of_the_free_memory_holds_it(layer, free_gib, limits):
     assert list(gather_limits.choose_limits(layer, 2, free_gib and free_gib << 30).values()) == limits
+
+
+@pytest.mark.parametrize("is_last_pass", [True, False])
+def test_a_sum_is_measured_as_it_ends_however_many_gradients_reach_it(is_last_pass):
+    twice, unused = (torch.nn.Parameter(torch.zeros(2)) for _ in range(2))
+    gradients = HostGradients({twice: torch.ones(2), unused: torch.ones(2)})
+    gradients.add(twice, torch.tensor([1.0, 2.0]))
+    gradients.is_last_pass = is_last_pass
+    gradients.add(twice, torch.tensor([2.0, 2.0]))
+    assert gradients.finish() == {twice: 25, unused: 0}
 
 
 def test_a_norm_taken_in_windows_is_the_whole_ones():

@@ -5,15 +5,21 @@ To accumulate an offloaded gradient, DeepSpeed uploads the sum so far, adds on t
 We download a parameter's first gradient of a step straight into its place in the host gradient buffer. A later one is
 downloaded into a small staging buffer, from which the host adds it. A staging buffer as large as the gradient would
 spare some waits, but double its memory. `LeanOffload` is the caller.
+
+No update can begin before the norm is known. So each sum is measured once it is complete, while backward goes on.
 """
 
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import nn
+
+from dstrainer.errors import UserError
+from dstrainer.optim import kernel
 
 # Each of the two staging buffers holds this fraction of the gradient. So a micro-batch after a step's first waits for
 # the device this many times, whatever the size of the model and the number of its tensors.
@@ -21,6 +27,8 @@ STAGING_PARTS = 24
 
 # Makes a flat host tensor of a length and a dtype.
 Allocate = Callable[[int, torch.dtype], torch.Tensor]
+# Says, without waiting, whether a gradient has reached its sum.
+HasEnded = Callable[[], bool]
 
 
 class HostGradients:
@@ -32,12 +40,31 @@ class HostGradients:
     def __init__(self, sums: Mapping[nn.Parameter, torch.Tensor]) -> None:
         self._sums = sums
         self._arrived: set[nn.Parameter] = set()
+        # Whether this is a step's last backward pass. It decides only when a sum is measured.
+        self.is_last_pass = True
+        # While the networks compute with the EMA weights, the buffer may hold the masters' upper halves.
+        self.is_lent = False
+        # The sum of squares of each sum that has not changed since it was measured.
+        self._squares: dict[nn.Parameter, float] = {}
+        # The sums that await measuring, in the order in which their last transfers end.
+        self._unmeasured: dict[nn.Parameter, HasEnded] = {}
 
     def add(self, parameter: nn.Parameter, gradient: torch.Tensor) -> None:
         """Add this rank's part of a reduced gradient to its sum. Do not write to it until it has been released."""
+        if self.is_lent:
+            raise UserError(
+                "A backward pass inside ema_weights() has reached a trained parameter. Use torch.autograd.grad for "
+                "the tensors that you need, or torch.no_grad()."
+            )
         is_first = parameter not in self._arrived
         self._arrived.add(parameter)
-        self._transfer(self._sums[parameter], gradient.detach(), is_first)
+        # Reentrant recomputation may bring a parameter several gradients in one pass.
+        self._squares.pop(parameter, None)
+        self._unmeasured.pop(parameter, None)
+        has_ended = self._transfer(self._sums[parameter], gradient.detach(), is_first)
+        if self.is_last_pass:
+            self._unmeasured[parameter] = has_ended
+            self._measure_complete_sums()
 
     def release(self, keep: int = 0) -> None:
         """Drop the references to the gradients that were added, the oldest first, so that their memory can be reused.
@@ -45,19 +72,38 @@ class HostGradients:
         If `keep` is not 0, stop when at most that many elements are left, or only the newest gradient.
         """
 
-    def finish(self) -> None:
-        """Complete the sums, which the host may then read and write. The next `add` begins another step."""
+    def finish(self) -> dict[nn.Parameter, float]:
+        """Complete the sums, which the host may then read and write. The next `add` begins another step.
+
+        Returns each one's sum of squares.
+        """
         self._wait()
+        squares = self._squares
         for parameter, total in self._sums.items():
             if parameter not in self._arrived:
                 total.zero_()
+                squares[parameter] = 0.0
+            elif parameter not in squares:
+                squares[parameter] = kernel.sum_of_squares(total)
         self._arrived.clear()
+        self._unmeasured.clear()
+        self._squares = {}
+        return squares
 
-    def _transfer(self, total: torch.Tensor, gradient: torch.Tensor, is_first: bool) -> None:
+    def _measure_complete_sums(self) -> None:
+        while self._unmeasured:
+            parameter, has_ended = next(iter(self._unmeasured.items()))
+            if not has_ended():
+                return
+            del self._unmeasured[parameter]
+            self._squares[parameter] = kernel.sum_of_squares(self._sums[parameter])
+
+    def _transfer(self, total: torch.Tensor, gradient: torch.Tensor, is_first: bool) -> HasEnded:
         if is_first:
             total.copy_(gradient)
         else:
             total.add_(gradient)
+        return lambda: True
 
     def _wait(self) -> None:
         """Wait until every transfer has reached its sum."""
@@ -89,16 +135,19 @@ class DownloadedGradients(HostGradients):
             torch.accelerator.current_stream().wait_event(copied)
             self._elements_in_flight -= len(gradient)
 
-    def _transfer(self, total: torch.Tensor, gradient: torch.Tensor, is_first: bool) -> None:
+    def _transfer(self, total: torch.Tensor, gradient: torch.Tensor, is_first: bool) -> HasEnded:
         # This also orders the copy after the last update's upload, which read the same host memory.
         self._stream.wait_stream(torch.accelerator.current_stream())
+        staging = self._staging[total.dtype]
         with self._stream:
             if is_first:
                 total.copy_(gradient, non_blocking=True)
             else:
-                self._staging[total.dtype].download(total, gradient)
-        self._in_flight.append((gradient, self._stream.record_event()))
+                staging.download(total, gradient)
+        copied = self._stream.record_event()
+        self._in_flight.append((gradient, copied))
         self._elements_in_flight += len(gradient)
+        return copied.query if is_first else partial(staging.has_added, staging.downloaded)
 
     def _wait(self) -> None:
         self.release()
@@ -137,6 +186,12 @@ class _Staging:
     stream: torch.Stream
     # The one that is being filled comes first. A run without accumulation never has any.
     buffers: list[_StagingBuffer] = field(default_factory=list)
+    # Elements, since the run began.
+    downloaded: int = 0
+
+    def has_added(self, elements: int) -> bool:
+        """Whether the first so many of the downloaded elements have been added to their sums."""
+        return self.downloaded - sum(buffer.used for buffer in self.buffers) >= elements
 
     def download(self, total: torch.Tensor, gradient: torch.Tensor) -> None:
         """Start copying a gradient that is to be added to `total`, in as many pieces as it takes."""
@@ -150,6 +205,7 @@ class _Staging:
             destination.copy_(gradient[start:stop], non_blocking=True)
             buffer.pending.append((total[start:stop], destination))
             buffer.used += stop - start
+            self.downloaded += stop - start
             start = stop
 
     def add_all(self) -> None:

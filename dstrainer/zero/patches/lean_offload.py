@@ -10,15 +10,16 @@ traffic. The values that reach the optimizer are the same either way.
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from deepspeed.runtime.utils import combine_grad_norm_groups
+from torch import nn
 
 from dstrainer.distributed.host_group import HostGroup
-from dstrainer.optim import kernel
 from dstrainer.zero import accelerator
 from dstrainer.zero.config.settings import Settings
 from dstrainer.zero.partitions import Stage
@@ -75,9 +76,20 @@ class LeanOffload:
             self._gradients = DownloadedGradients(sums, accelerator.device(), allocate)
         self._patch(stage.wrapper)
 
+    def begin_backward(self, *, is_last: bool) -> None:
+        self._gradients.is_last_pass = is_last
+
     def end_backward(self) -> None:
         """Free the last gradients before the next forward pass needs their room."""
         self._gradients.release()
+
+    @contextmanager
+    def refusing_gradients(self) -> Iterator[None]:
+        self._gradients.is_lent = True
+        try:
+            yield
+        finally:
+            self._gradients.is_lent = False
 
     def _patch(self, wrapper: Any) -> None:
         wrapper.step = self._step
@@ -131,8 +143,7 @@ class LeanOffload:
         """Finish the sums, apply the update unless the gradient has overflowed, and exchange the weights."""
         wrapper = self._stage.wrapper
         self._stage.end_accumulation()
-        self._gradients.finish()
-        norm = self._gradient_norm()
+        norm = self._gradient_norm(self._gradients.finish())
         wrapper.overflow = not math.isfinite(norm)
         wrapper.loss_scaler.update_scale(wrapper.overflow)
         if not wrapper.overflow:
@@ -140,8 +151,10 @@ class LeanOffload:
                 self._apply_update(list(self._buffers), norm)
         self._stage.publish_weights()
 
-    def _gradient_norm(self) -> float:
+    def _gradient_norm(self, squares: Mapping[nn.Parameter, float]) -> float:
         """The norm of the whole gradient over all ranks, still multiplied by the loss scale."""
-        local_squares = [kernel.sum_of_squares(buffer) for buffer in self._buffers.values()]
-        norms = [grad_norm.norm_over_ranks(squares, self._zero_stage, self._world) for squares in local_squares]
+        by_buffer = dict.fromkeys(self._buffers, 0.0)
+        for parameter, shard in self._shards.items():
+            by_buffer[shard.masters] += squares[parameter]
+        norms = [grad_norm.norm_over_ranks(local, self._zero_stage, self._world) for local in by_buffer.values()]
         return float(combine_grad_norm_groups(norms))
