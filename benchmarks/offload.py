@@ -65,7 +65,8 @@ def hidden(bench: Bench, title: str, idle_seconds: float, *options: str) -> dict
     times = {mode: median_seconds(lines) for mode, lines in by_mode.items()}
 
     def share(*, is_serial: bool) -> float:
-        saved = times[False, is_serial]["step"] - times[True, is_serial]["step"]
+        # The backward pass does the same in both modes, and scatters by more than the difference.
+        saved = times[False, is_serial]["outside_backward"] - times[True, is_serial]["outside_backward"]
         return saved / times[False, is_serial]["optimizer"]
 
     blocking = times[False, True]
