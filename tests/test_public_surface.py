@@ -14,6 +14,7 @@ import pytest
 import dstrainer
 import dstrainer.callbacks
 import dstrainer.config
+import dstrainer.integrations
 import dstrainer.optim
 import dstrainer.optim.quantize
 import dstrainer.tasks
@@ -38,7 +39,7 @@ def task_options(task):
 
 
 def surface():
-    modules = (dstrainer, dstrainer.callbacks, dstrainer.optim, dstrainer.tasks)
+    modules = (dstrainer, dstrainer.callbacks, dstrainer.integrations, dstrainer.optim, dstrainer.tasks)
     names = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
     names |= {f"dstrainer.tasks.{name}" for name in dstrainer.tasks.VIDEO_TASKS}
     for owner in (dstrainer.Trainer, dstrainer.Task, dstrainer.Callback):
@@ -56,7 +57,7 @@ def test_public_names_and_options_are_the_listed_ones():
 
 def public_objects():
     """Each public class and function, by the path that the manual gives it."""
-    for module in (dstrainer, dstrainer.callbacks, dstrainer.optim, dstrainer.tasks):
+    for module in (dstrainer, dstrainer.callbacks, dstrainer.integrations, dstrainer.optim, dstrainer.tasks):
         for name in module.__all__:
             yield f"{module.__name__}.{name}", getattr(module, name)
     for name in (*dstrainer.tasks.VIDEO_TASKS, *dstrainer.tasks.VIDEO_OPTIONS):

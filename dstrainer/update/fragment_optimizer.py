@@ -89,6 +89,8 @@ class FragmentOptimizer:
             group["weight_decay"] = 0.0 if group["settings"].no_decay else self._config.weight_decay
             if rates.betas:
                 group["betas"] = (*rates.betas, *group["betas"][2:])
+            if rates.groups:
+                group |= rates.groups[group["settings"].number]
 
     def step(self, ranges: Sequence[Operands], grad_scale: float) -> None:
         """Update the ranges from their gradients times `grad_scale`, which uses the gradients up."""

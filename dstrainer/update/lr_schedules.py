@@ -1,8 +1,9 @@
 """Learning-rate schedules as pure functions of the step, so that they have no state to store."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from dstrainer.config import OptimizerConfig, ScheduleConfig
 from dstrainer.config.resolved import ResolvedConfig
@@ -16,6 +17,8 @@ class Rates:
     betas: tuple[float, float] | None = None
     # Those of the networks that have settings of their own.
     networks: Mapping[str, "Rates"] = field(default_factory=dict)
+    # Under a user's own loop, each group's lr, betas, eps and weight_decay. They overrule all else.
+    groups: Sequence[Mapping[str, Any]] = ()
 
     def of(self, network: str) -> "Rates":
         return self.networks.get(network, self)

@@ -17,6 +17,8 @@ class GroupSettings:
     frozen: bool = False
     lr_multiplier: float = 1.0
     no_decay: bool = False
+    # Under a user's own loop, the place of its group in that loop's optimizer. See `Rates.groups`.
+    number: int = 0
 
 
 def assign_groups(groups: Sequence[ParameterGroup], names: Mapping[str, Sequence[str]]) -> dict[str, GroupSettings]:

@@ -21,6 +21,8 @@ from toy_task import TOY
 ROOT = Path(__file__).parents[2]
 
 MODULE_ATTRIBUTES = {
+    "deepspeed": ["initialize", "TORCH_DISTRIBUTED_DEFAULT_PORT"],
+    "deepspeed.moe.utils": ["has_moe_layers"],
     "deepspeed.ops": ["__compatible_ops__"],
     "deepspeed.comm.comm": ["cdb"],
     "deepspeed.compile.config": ["CompileConfig"],
@@ -49,6 +51,9 @@ _SHARDED = [
     "unscale_and_clip_grads",
     "step",
     "overflow",
+    "optimizer",
+    "clip_grad",
+    "_global_grad_norm",
     "complete_grad_norm_calculation_for_cpu_offload",
     "norm_for_param_grads",
     "loss_scaler.update_scale",
@@ -124,6 +129,9 @@ OPTIMIZER_ATTRIBUTES = {
         "parameter_offload.pre_sub_module_backward_function",
     ],
 }
+# Those of both ZeRO optimizers' base class, and of the engine, that a script's engine replaces or sets.
+BASE_ATTRIBUTES = ["backward_prologue", "backward_epilogue"]
+ENGINE_ATTRIBUTES = ["basic_optimizer", "client_optimizer", "config", "lr_scheduler", "_load_zero_checkpoint"]
 SHARDED_PARAMETER_ATTRIBUTES = ["ds_id", "ds_shape", "ds_numel", "ds_tensor", "partition_numel", "all_gather"]
 
 
@@ -165,8 +173,17 @@ def test_the_accelerator_and_the_making_of_zero2s_masters():
     assert "[partition_id].detach().clone().to(" in inspect.getsource(DeepSpeedZeroOptimizer.__init__)
 
 
+def test_the_engine_calls_what_a_scripts_engine_replaces():
+    source = inspect.getsource(deepspeed.DeepSpeedEngine)
+    for name in (*ENGINE_ATTRIBUTES, *(f"optimizer.{name}()" for name in (*BASE_ATTRIBUTES, "step", "state_dict"))):
+        assert f"self.{name}" in source, name
+    arguments = inspect.signature(deepspeed.DeepSpeedEngine._load_zero_checkpoint).parameters
+    assert list(arguments) == ["self", "load_dir", "tag", "load_optimizer_states"]
+
+
 def test_the_lists_above_are_complete_and_only_zero_imports_deepspeed():
     listed = {part for names in OPTIMIZER_ATTRIBUTES.values() for name in names for part in name.split(".")}
+    listed |= set(BASE_ATTRIBUTES)
     for file in (ROOT / "dstrainer").rglob("*.py"):
         text = file.read_text()
         assert set(re.findall(r"\bwrapper\.([a-z_]\w+)", text)) <= listed, file

@@ -12,7 +12,7 @@ from dstrainer.checkpoint.formats.safe_pickle import verify_pickle
 from dstrainer.checkpoint.source import Source
 from dstrainer.optim.moments import Encoding, Moments
 from dstrainer.tensors.info import Role, TensorInfo
-from dstrainer.tensors.keys import DEFAULT_NETWORK, tensor_key
+from dstrainer.tensors.keys import DEFAULT_NETWORK, split_key, tensor_key
 
 # Gives the elements from `start` to `stop` of a flat array.
 Reader = Callable[[int, int], torch.Tensor]
@@ -43,6 +43,8 @@ class Stored:
     shape: tuple[int, ...]
     role: Role
     pieces: list[Piece]
+    # Optimizer state that was saved for this tensor, and not for its flat arrays, in consecutive pieces.
+    moments: list[Moments] | None = None
 
 
 def reader_of(tensor: torch.Tensor) -> Reader:
@@ -99,6 +101,10 @@ class PiecedSource(Source):
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def read_moments(self, key: str, start: int, stop: int) -> list[Moments]:
+        own = self.stored[split_key(key)[1]].moments
+        if own is not None:
+            touched = [piece for piece in own if piece.offset < stop and start < piece.stop]
+            return [piece.narrow(max(start, piece.offset), min(stop, piece.stop)) for piece in touched]
         pieces = []
         for array, first, last in self._overlaps(key, start, stop):
             if array.moments is None:
@@ -147,4 +153,6 @@ class PiecedSource(Source):
 def _describe(stored: Stored, aliases: tuple[str, ...]) -> TensorInfo:
     first = stored.pieces[0].array
     encoding: Encoding | None = "fp32" if all(piece.array.moments for piece in stored.pieces) else None
+    if stored.moments is not None:
+        encoding = stored.moments[0].encoding if stored.moments else "fp32"
     return TensorInfo(stored.shape, first.dtype, stored.role, aliases, encoding, first.optimizer_step)

@@ -78,6 +78,7 @@ WITHOUT_EFFECT = {
     "bf16.auto_cast": _GONE,
     "fp16.opt_level": _GONE,
     "fp16.fp16_opt_level": _GONE,
+    "dstrainer": "that block is for dstrainer.integrations; here, use --optimizer.name",
     "fp32_allreduce": 'use "communication_data_type": "fp32"',
     "cuda_visible_devices": "choose devices with the launcher's --include",
     "compile.disable": "use --compile",
@@ -169,7 +170,7 @@ _TOP_LEVEL_TYPES: list[tuple[str, Callable[[Any], bool], str]] = [
 
 def check_keys(config: Json, name: str) -> None:
     """Translate legacy keys and drop those without effect, in place; refuse unknown and unsupported ones."""
-    _translate_legacy_keys(config, name)
+    translate_legacy_keys(config, name)
     for path, reason in WITHOUT_EFFECT.items():
         if remove(config, path) is not None:
             logger.warning("%s: %s has no effect and is ignored: %s.", name, path, reason)
@@ -185,7 +186,7 @@ def refuse_gpu_keys(config: Json, name: str) -> None:
             raise UserError(f"{name}: {path} needs DeepSpeed's CUDA code, and this run is on the CPU. Remove it.")
 
 
-def _translate_legacy_keys(config: Json, name: str) -> None:
+def translate_legacy_keys(config: Json, name: str) -> None:
     """Rewrite the spellings of older DeepSpeed releases as today's, in place."""
 
     def move(old: str, new: str, value: Any) -> None:
@@ -254,11 +255,18 @@ def is_adam_block(config: Json) -> bool:
     return kind in ("auto", "adam", "adamw", "fusedadam", "cpuadam", "deepspeedcpuadam")
 
 
-def _unsupported_settings(config: Json) -> Iterator[str]:
-    for path, (is_unsupported, reason) in _UNSUPPORTED.items():
+def unsupported_keys(config: Json) -> Iterator[str]:
+    """The paths whose values turn on something that dstrainer's update does not go with."""
+    for path, (is_unsupported, _) in _UNSUPPORTED.items():
         value = lookup(config, path)
         if value not in (None, "auto") and is_unsupported(value):
-            yield f"{path} cannot be {value!r}: {reason}."
+            yield path
+
+
+def _unsupported_settings(config: Json) -> Iterator[str]:
+    for path in unsupported_keys(config):
+        _, reason = _UNSUPPORTED[path]
+        yield f"{path} cannot be {lookup(config, path)!r}: {reason}."
     if not is_adam_block(config):
         kind = lookup(config, "optimizer.type")
         yield f"optimizer.type cannot be {kind!r}: use AdamW or remove the block, and choose with --optimizer.name."

@@ -20,8 +20,10 @@ class BackwardPlan:
     is_complete: bool
 
 
-def plan_backward(loss: torch.Tensor) -> BackwardPlan:
-    """Walk the graph of `loss` without running it."""
+def plan_backward(loss: torch.Tensor | None) -> BackwardPlan:
+    """Walk the graph of `loss` without running it. It is None where a script calls autograd itself."""
+    if loss is None:
+        return BackwardPlan([], is_complete=False)
     # Autograd runs the newest operation first, so a gradient is finished once its oldest use has run.
     oldest_use: dict[torch.Tensor, int] = {}
     is_complete = True

@@ -35,7 +35,7 @@ class LeafReduction:
         self._finish_reduction = wrapper.overlapping_partition_gradients_reduce_epilogue
         wrapper.overlapping_partition_gradients_reduce_epilogue = self._end_backward
 
-    def begin_backward(self, loss: torch.Tensor, *, is_last: bool) -> None:
+    def begin_backward(self, loss: torch.Tensor | None, *, is_last: bool) -> None:
         """Call before each backward pass. `is_last` has no effect: ZeRO-3 reduces in every micro-batch."""
         self._unreduced = dict(self._wrapper.leaf_parameters)
         plan = plan_backward(loss)

@@ -83,6 +83,18 @@ class LeanOffload:
         """Free the last gradients before the next forward pass needs their room."""
         self._gradients.release()
 
+    def step(self) -> None:
+        """Finish the sums, apply the update unless the gradient has overflowed, and exchange the weights."""
+        wrapper = self._stage.wrapper
+        self._stage.end_accumulation()
+        norm = self._gradient_norm(self._gradients.finish())
+        wrapper.overflow = not math.isfinite(norm)
+        wrapper.loss_scaler.update_scale(wrapper.overflow)
+        if not wrapper.overflow:
+            with torch.no_grad():
+                self._apply_update(list(self._buffers), norm)
+        self._stage.publish_weights()
+
     @contextmanager
     def refusing_gradients(self) -> Iterator[None]:
         self._gradients.is_lent = True
@@ -92,7 +104,7 @@ class LeanOffload:
             self._gradients.is_lent = False
 
     def _patch(self, wrapper: Any) -> None:
-        wrapper.step = self._step
+        wrapper.step = self.step
         if self._zero_stage == 3:
             wrapper.partition_grads = self._take_partitions
         else:
@@ -138,18 +150,6 @@ class LeanOffload:
                 # It was made on the backward pass's stream, and read on this one.
                 parameter.grad.record_stream(torch.accelerator.current_stream())
             parameter.grad = None
-
-    def _step(self) -> None:
-        """Finish the sums, apply the update unless the gradient has overflowed, and exchange the weights."""
-        wrapper = self._stage.wrapper
-        self._stage.end_accumulation()
-        norm = self._gradient_norm(self._gradients.finish())
-        wrapper.overflow = not math.isfinite(norm)
-        wrapper.loss_scaler.update_scale(wrapper.overflow)
-        if not wrapper.overflow:
-            with torch.no_grad():
-                self._apply_update(list(self._buffers), norm)
-        self._stage.publish_weights()
 
     def _gradient_norm(self, squares: Mapping[nn.Parameter, float]) -> float:
         """The norm of the whole gradient over all ranks, still multiplied by the loss scale."""

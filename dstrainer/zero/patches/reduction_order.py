@@ -40,7 +40,7 @@ class OrderedReduction:
         wrapper.reduce_ready_partitions_and_remove_grads = self._on_gradient
         wrapper.overlapping_partition_gradients_reduce_epilogue = self._end_backward
 
-    def begin_backward(self, loss: torch.Tensor, *, is_last: bool) -> None:
+    def begin_backward(self, loss: torch.Tensor | None, *, is_last: bool) -> None:
         """Agree on the order of this backward pass. Call on all ranks."""
         # ZeRO-1 reduces only in a step's last micro-batch.
         if not (is_last or self._wrapper.partition_gradients):

@@ -13,8 +13,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, partialmethod
 from typing import Any
 
-import deepspeed
 import torch
+
+# By name, since `deepspeed.initialize` may be ours by the time that it is called.
+from deepspeed import initialize
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
@@ -22,6 +24,7 @@ from torch import nn
 
 from dstrainer.distributed.host_group import HostGroup
 from dstrainer.errors import UserError
+from dstrainer.utils.replacing import replaced
 from dstrainer.zero import accelerator
 from dstrainer.zero.build_networks import limit_concurrent_ranks
 from dstrainer.zero.config.settings import Settings
@@ -37,7 +40,12 @@ MakeMasters = Callable[[torch.Tensor, Any], torch.Tensor]
 
 
 def start_engine(
-    module: nn.Module, optimizer: torch.optim.Optimizer, settings: Settings, world: HostGroup, memory: PinnedMemory
+    module: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    settings: Settings,
+    world: HostGroup,
+    memory: PinnedMemory,
+    **arguments: Any,
 ) -> Any:
     """Call `deepspeed.initialize` with the replacements for the run's ZeRO stage, and return its engine."""
     replacements: list[Replacement] = []
@@ -50,8 +58,9 @@ def start_engine(
         replacements += _zero2_replacements(settings, world, memory, make_masters)
     with ExitStack() as stack, _as_user_errors(settings.config.deepspeed):
         for replacement in replacements:
-            stack.enter_context(_replaced(*replacement))
-        engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings.engine_config(world.size))
+            stack.enter_context(replaced(*replacement))
+        config = settings.engine_config(world.size)
+        engine, *_ = initialize(model=module, optimizer=optimizer, config=config, **arguments)
     if settings.stage == 3:
         _pin_frozen_shards(module, settings, memory)
     elif settings.stage:
@@ -73,16 +82,6 @@ def _as_user_errors(file: str) -> Iterator[None]:
             raise
         reason = " ".join(str(error).split())
         raise UserError(f"DeepSpeed cannot start with {file}: {reason}") from error
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 def _pin(memory: PinnedMemory, tensor: torch.Tensor) -> torch.Tensor:

@@ -27,12 +27,12 @@ _ACCELERATE_MODEL = re.compile(r"pytorch_model(_\d+)?")
 def open_deepspeed(path: Path) -> Source | None:
     """The checkpoint at `path`, or the newest whole one below it. None if nothing there is DeepSpeed's."""
     if path.is_file():
-        return _read(path.parent) if _STATE_FILE.fullmatch(path.name) else None
+        return read_checkpoint(path.parent) if _STATE_FILE.fullmatch(path.name) else None
     saves = _Search(path).saves(path, MAX_DEPTH)
     if not saves:
         return None
     _refuse_several_runs(path, saves)
-    source = _read(saves[0]) if len(saves) == 1 else _read_newest(saves)
+    source = read_checkpoint(saves[0]) if len(saves) == 1 else _read_newest(saves)
     if source.path != path:
         log.info("Reading %s", source.path)
     return source
@@ -108,7 +108,7 @@ def _read_newest(saves: list[Path]) -> Source:
     recency = {}
     for save in saves:
         try:
-            with _reporting_bad_structure(save):
+            with reporting_bad_structure(save):
                 file = first_model_file(save)
                 step = int(load_pickle(file)["global_steps"])
                 # At the same step, the original wins over its conversion.
@@ -117,7 +117,7 @@ def _read_newest(saves: list[Path]) -> Source:
             damage.append(error)
     for save in sorted(recency, key=recency.__getitem__, reverse=True):
         try:
-            source = _read(save)
+            source = read_checkpoint(save)
         except DamagedCheckpointError as error:
             damage.append(error)
             continue
@@ -131,13 +131,14 @@ def _is_universal(folder: Path) -> bool:
     return (folder / PARAMETERS).is_dir()
 
 
-def _read(folder: Path) -> Source:
-    with _reporting_bad_structure(folder):
+def read_checkpoint(folder: Path) -> Source:
+    """The checkpoint in just this folder."""
+    with reporting_bad_structure(folder):
         return read_universal(folder) if _is_universal(folder) else read_zero(folder)
 
 
 @contextlib.contextmanager
-def _reporting_bad_structure(folder: Path) -> Iterator[None]:
+def reporting_bad_structure(folder: Path) -> Iterator[None]:
     """Turn the errors of an unexpected structure into a DamagedCheckpointError.
 
     A pickle can hold anything, so the readers take its structure on trust and fail here.

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from dstrainer.checkpoint.formats.deepspeed.lean_state import LEAN_STATE, joined_moments, read_lean_state
 from dstrainer.checkpoint.formats.deepspeed.model_states import (
     ModelStates,
     build_source,
@@ -51,6 +52,7 @@ class _Rank:
             "world size": self.world_size,
             "ZeRO stage": int(self.saved.get("zero_stage", 1)),
             "optimizer steps": self.steps,
+            "their use of lean offload": LEAN_STATE in self.saved,
             "learning rates": [float(group.get("lr") or 0) for group in self.saved["param_groups"]],
             "loss scale": [getattr(self.saved.get("loss_scaler"), name, None) for name in ("cur_scale", "cur_iter")],
         }
@@ -66,11 +68,13 @@ def read_zero(folder: Path) -> Source:
         raise UserError(f"{folder} was saved with NVMe offload, whose swap files cannot be read. Save without it.")
     ranks = _load_ranks(folder, model)
     lay_out = _interleaved_group if model.partitioned else _concatenated_group
+    lean_states = [read_lean_state(rank.saved, rank.path) for rank in ranks if LEAN_STATE in rank.saved]
     trained = {}
     for group, shapes in enumerate(model.groups):
         sizes = {name: math.prod(shape) for name, shape in shapes.items()}
         for name, pieces in lay_out(model, ranks, group, sizes):
-            trained[name] = Stored(shapes[name], "trained", pieces)
+            moments = joined_moments(lean_states, name, sizes[name]) if lean_states else None
+            trained[name] = Stored(shapes[name], "trained", pieces, moments)
     if not model.partitioned:
         _compare_with_module(model, ranks, trained)
     steps = max(ranks[0].steps)
