@@ -75,7 +75,7 @@ def distill(folder: Path, seeds: list[int]) -> Iterator[Outcome]:
             "networks": {"critic": NetworkConfig(lr=4e-4)},
         }
         train(task, student := folder / f"student-{seed}", 600, 32, 0, **run)
-        held_out, given = task.autoencoder.encode(clips[256:]), Conditions(task.fixed_prompt("tile", 512))
+        held_out, given = task.family.vae.encode(clips[256:]), Conditions(task.clip_data.prompts.fixed("tile", 512))
         network, noises, shape = (
             task.build(plain_context(), only_to_sample=True)["student"],
             range(512),

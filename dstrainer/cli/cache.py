@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run_words(parser: ArgumentParser, words: list[str]) -> int:
     options, config, _ = train.parse_job(parser, words)
     if not getattr(options.task, "cache", None):
-        raise UserError("Give a task on Wan's latents, such as --task VideoFlow, and a folder as --task.cache.")
+        raise UserError("Give a task on latents, such as --task VideoFlow, and a folder as --task.cache.")
 
     from dstrainer.tasks.video.precompute_latents import fill_cache
 

@@ -28,6 +28,7 @@ def load_diffusers(
     changes: Mapping[str, Any] | None = None,
     may_lack: Sequence[str] = (),
     widened: Sequence[str] = (),
+    quantize: str | None = None,
 ) -> Any:
     """Load a diffusers model a tensor at a time. Its own `from_pretrained` fails inside ZeRO-3's Init.
 

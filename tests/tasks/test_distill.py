@@ -101,8 +101,10 @@ def test_the_first_stage_has_a_noise_level_for_each_chunk(demo):
         )
     )
     networks, batch = built(task, ["student"])
-    given, seeds = task.encoded(batch), batch["seed"]
-    t = torch.stack([task.draw_times(seeds, f"time from frame {frame // 2 * 2}") for frame in range(5)], 1)
+    given, seeds = task.clip_data.encoded(batch), batch["seed"]
+    t = torch.stack(
+        [task.draw_times(task.family, seeds, task.device, f"time from frame {frame // 2 * 2}") for frame in range(5)], 1
+    )
     x, noise, level = given["latents"], flow_matching.draw_noise(seeds, (16, 5, 4, 4), CPU), t[:, None, :, None, None]
     velocity = masked_velocity(
         stock_twin(networks["student"]), (1 - level) * x + level * noise, t, given["prompt"], task.causal
@@ -118,7 +120,7 @@ def test_the_losses_are_dmd2s(demo, role, guided_times):
     )
     networks, batch = built(task, [role])
     given, seeds, stock = (
-        task.encoded(batch),
+        task.clip_data.encoded(batch),
         batch["seed"],
         {name: stock_twin(networks[name]) for name in ("student", "critic", "teacher")},
     )
@@ -142,7 +144,7 @@ def test_the_losses_are_dmd2s(demo, role, guided_times):
     if role == "critic":
         expected = mse_loss(clean("critic", x_t, t), x) + (softplus(logit(x_t)) + softplus(-logit(real_t))).mean()
     else:
-        unprompted = clean("teacher", x_t, t, task.fixed_prompt("", 2))
+        unprompted = clean("teacher", x_t, t, task.clip_data.prompts.fixed("", 2))
         real = unprompted + (5 if guided_times[1] else 1) * (clean("teacher", x_t, t) - unprompted)
         g = (clean("critic", x_t, t) - real) / ((x - real).abs().mean((1, 2, 3, 4), keepdim=True) + 1e-6)
         expected = 0.5 * mse_loss(x, (x - g).detach()) + 0.03 * softplus(-logit(x_t)).mean()
@@ -173,13 +175,13 @@ def test_lip_sync_hides_the_mouth_and_a_scorer_weights_the_loss(demo):
         networks, batch = built(task, ["student"])
         losses.append(task.loss(networks, batch).total.item())
     assert losses[1] == pytest.approx(torch.e * losses[0])
-    given = task.conditions(task.encoded(batch))
+    given = task.clip_data.conditions(task.clip_data.encoded(batch))
     assert networks["student"].config.in_channels == 65 and given.audio.shape == (2, 3, 4 * 32)
     assert given.channels[0, 16, 0, :, 0].tolist() == [0, 0, 1, 1]
     assert {*speech.reference_of(batch["cut"][0]).positions} == set(range(9, 17))
     hidden = batch["cut"][0].pixels() / 127.5 - 1
     hidden[:, :, 16:] = 0
-    torch.testing.assert_close(given.channels[:1, 17:33], task.autoencoder.encode(hidden[None]))
+    torch.testing.assert_close(given.channels[:1, 17:33], task.family.vae.encode(hidden[None]))
 
 
 def jobs(demo):

@@ -92,12 +92,12 @@ def test_new_input_channels_start_at_zero(demo):
 def test_a_tenth_of_the_prompts_is_dropped_in_training_only(demo):
     task, seeds = VideoFlow(**wan_options(demo, text_length=8)), list(range(2000))
     built(task)
-    prompts = task.with_dropout(torch.ones(2000, 8, 32), seeds)
+    prompts = task.clip_data.prompts.with_dropout(torch.ones(2000, 8, 32), seeds, task.prompt_dropout)
     dropped = prompts[(prompts != 1).any(2).any(1)]
     assert 170 < len(dropped) < 230
     torch.testing.assert_close(dropped[:1], captions(WanPipeline.from_pretrained(demo / "wan"), [""]))
     built(task, setting="")
-    assert not any(task.dropped(seeds))
+    assert not any(task.clip_data.prompts.dropped(seeds, task.prompt_dropout))
 
 
 def side_by_side(model, rgb, auxiliary, t, texts, modality):
@@ -153,7 +153,7 @@ def test_the_auxiliary_stream_starts_as_a_copy_behind_zeros(demo):
 def test_latents_that_users_already_have_give_the_same_loss(demo, tmp_path):
     task = UnifiedVideoFlow(**wan_options(demo, text_length=8))
     networks, batch = built(task, setting="text2all")
-    given = task.encoded(batch)
+    given = task.clip_data.encoded(batch)
     save_file({"emb": given["modality_prompt"][:1]}, tmp_path / "flow_ctx_fixed.safetensors")
     for row in range(2):
         tensors = {

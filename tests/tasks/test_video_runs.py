@@ -15,7 +15,7 @@ import launching
 from cases import RunLog, train_all, train_here, words
 from dstrainer import UserError
 from dstrainer.cli import main
-from dstrainer.tasks import video_flow
+from dstrainer.models.wan import denoiser
 from planning import plan_of
 from probes import assert_took_up_and_moved_on, probe
 from videos import as_run, frames_in, numbered, wan_options, write_video
@@ -243,13 +243,13 @@ def test_the_tiny_recipes_run_and_can_be_planned(demo, tmp_path, monkeypatch, re
 
 
 def test_under_zero3_the_transformer_is_in_shards_as_soon_as_it_is_loaded(demo, tmp_path, monkeypatch):
-    held, load = [], video_flow.load_diffusers
+    held, load = [], denoiser.load_diffusers
 
     def watched(*arguments, **options):
         model = load(*arguments, **options)
         held.extend(parameter.numel() for parameter in model.parameters() if not parameter.is_meta)
         return model
 
-    monkeypatch.setattr(video_flow, "load_diffusers", watched)
+    monkeypatch.setattr(denoiser, "load_diffusers", watched)
     train_here(job(demo, "VideoFlow") | {"deepspeed": "zero3", "max_steps": 1, "output_dir": tmp_path})
     assert set(held) == {0}

@@ -10,7 +10,7 @@ from dstrainer.api.task import BuildContext
 from dstrainer.errors import UserError
 from dstrainer.models.pretrained_files import Component
 from dstrainer.models.sharded_loading import load_transformers
-from dstrainer.models.wan.encoders import FrozenEncoder
+from dstrainer.models.video.encoders import FrozenEncoder
 
 
 def load_dino(component: Component, context: BuildContext, trained_blocks: int) -> Any:

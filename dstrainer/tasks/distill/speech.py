@@ -11,7 +11,7 @@ from torch.nn.functional import adaptive_max_pool2d, interpolate, layer_norm
 
 from dstrainer.data.video.clip_sampler import Clip
 from dstrainer.data.video.decode import Media, read_sound
-from dstrainer.models.wan.encoders import FrozenTransformer
+from dstrainer.models.video.encoders import FrozenTransformer
 
 SAMPLE_RATE = 16_000
 

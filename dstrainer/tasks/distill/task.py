@@ -5,6 +5,7 @@ import math
 import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -15,20 +16,23 @@ from dstrainer.errors import UserError, require
 from dstrainer.models.pretrained_files import Component
 from dstrainer.models.sharded_loading import load_diffusers
 from dstrainer.models.wan.causal_transformer import AudioInput, CausalContext, Discriminator, DistilledWan
-from dstrainer.tasks.distill.data import DistillInputs
+from dstrainer.models.wan.family import as_wan
+from dstrainer.tasks.distill.data import DistillData
 from dstrainer.tasks.distill.dmd_losses import DmdLosses
-from dstrainer.tasks.distill.options import Causal
+from dstrainer.tasks.distill.options import Causal, LipSync
 from dstrainer.tasks.distill.rollout import Conditions, roll_out
 from dstrainer.tasks.distill.speech import sound_of
 from dstrainer.tasks.video import flow_matching
+from dstrainer.tasks.video.clip_task import ClipTask
 from dstrainer.tasks.video.task import Batch, Networks
+from dstrainer.tasks.video.transformer_options import TransformerOptions, check_transformer_options
 from dstrainer.utils.seeding import seed_host_and_device
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
-class Distill(DistillInputs):
+class Distill(TransformerOptions, ClipTask):
     """Few-step distillation of Wan, after DMD2, Self-Forcing and LipForcing. `data` may be a .txt file of prompts.
 
     Args:
@@ -36,6 +40,7 @@ class Distill(DistillInputs):
         teacher: The folder or hub name of the transformer that starts teacher and critic; by default the model's.
         student: The one that starts the student; by default the teacher's.
         causal: The causal mode.
+        lip_sync: Audio-driven lip sync.
         student_times: The times of the student's steps.
         validation_steps: Validate with each of these numbers of steps, such as `[2, 4]`; by default with all.
         student_every: Train the student at every so-manyth step, and the critic at the others.
@@ -53,6 +58,7 @@ class Distill(DistillInputs):
     teacher: str | None = None
     student: str | None = None
     causal: Causal = field(default_factory=Causal)
+    lip_sync: LipSync = field(default_factory=LipSync)
     student_times: list[float] = field(default_factory=lambda: [0.999, 0.937, 0.833, 0.624])
     validation_steps: list[int] = field(default_factory=list)
     student_every: int = 5
@@ -64,6 +70,10 @@ class Distill(DistillInputs):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_transformer_options(self)
+        box = self.lip_sync.mask
+        left, top, right, bottom = box
+        require(0 <= left < right <= 1 and 0 <= top < bottom <= 1, "task.lip_sync.mask", box, "a box within 0 to 1")
         self.require_positive("causal.chunk student_every")
         self.require_within(0, math.inf, "causal.window causal.sink guidance gan_weight")
         self.require_within(0, 1, "guidance_times")
@@ -78,17 +88,23 @@ class Distill(DistillInputs):
         require(not is_too_short, "task.causal.window", window, "at least chunk + sink")
         require(self.student_every > 1 or self.critic_always, "task.student_every", 1, "above 1 without critic_always")
 
+    @cached_property
+    def clip_data(self) -> DistillData:
+        return DistillData(self)
+
     @property
     def needs_clips(self) -> bool:
-        return super().needs_clips or self.stage == "diffusion" or self.gan_weight > 0
+        """Whether prompts alone are not enough to train on."""
+        return self.lip_sync.enabled or self.stage == "diffusion" or self.gan_weight > 0
 
     def _source(self, name: str) -> Component:
         """The transformer that the network of this name starts from."""
+        family = as_wan(self.family, type(self).__name__)
         if name == "student" and self.student:
-            return Component(self.student, "--task.student").part_or_whole("transformer")
+            return family.other_transformer(self.student, "--task.student")
         if self.teacher:
-            return Component(self.teacher, "--task.teacher").part_or_whole("transformer")
-        return self.transformer
+            return family.other_transformer(self.teacher, "--task.teacher")
+        return self.family.transformer
 
     def build(self, context: BuildContext, *, only_to_sample: bool) -> dict[str, nn.Module]:
         networks = {"student": self._load("student", context)}
@@ -101,7 +117,7 @@ class Distill(DistillInputs):
 
     def _load(self, name: str, context: BuildContext) -> Any:
         source = self._source(name)
-        channels = self.autoencoder.channels
+        channels = self.family.vae.channels
         stored = source.config.get("in_channels")
         # Lip sync adds the first frame, the masked video, the reference, and one channel for the mask.
         inputs = 4 * channels + 1 if self.lip_sync.enabled else channels
@@ -110,18 +126,23 @@ class Distill(DistillInputs):
                 f"{source} takes {stored} channels, and the task gives {inputs}. Check --task.lip_sync.enabled."
             )
         changes = {"in_channels": inputs, "out_channels": channels}
-        model = load_diffusers(DistilledWan, source, context, changes=changes, widened=["patch_embedding.weight"])
+        quantize = self.quantize if name == "teacher" else self.base_quantization
+        model = load_diffusers(
+            DistilledWan, source, context, changes=changes, widened=["patch_embedding.weight"], quantize=quantize
+        )
         trained_in_full = []
         if self.lip_sync.enabled:
             trained_in_full = [model.patch_embedding, self._add_audio(model, source, context, name)]
         if name == "teacher":
             return model.requires_grad_(False)
-        return self.adapted(model, context, *trained_in_full)
+        return self.adapted(self.family, model, context, *trained_in_full)
 
     def _add_audio(self, model: Any, source: Component, context: BuildContext, name: str) -> nn.Module:
         """Give the model its audio input, with the source's weights if it has any."""
         seed_host_and_device(context.seed, "audio")
-        model.audio = AudioInput(self.audio_features, model.proj_out.in_features, max(1, len(model.blocks) // 2))
+        model.audio = AudioInput(
+            self.clip_data.audio_features, model.proj_out.in_features, max(1, len(model.blocks) // 2)
+        )
         if context.shapes_only:
             return model.audio
         weights = source.weights()
@@ -149,14 +170,10 @@ class Distill(DistillInputs):
     def validation_settings(self) -> list[str]:
         return [] if self.stage == "diffusion" else [f"{count}_steps" for count in self.validation_steps]
 
-    def encode_constants(self) -> None:
-        super().encode_constants()
-        self.fixed_prompt(self.negative_prompt, 1)
-
     def batch_loss(self, networks: Networks, batch: Batch) -> Loss:
-        inputs = self.encoded(batch)
+        inputs = self.clip_data.encoded(batch)
         seeds = batch["seed"]
-        conditions = self.conditions(inputs)
+        conditions = self.clip_data.conditions(inputs)
         if self.stage == "diffusion":
             return Loss(self._diffusion_loss(networks["student"], conditions, inputs["latents"], seeds).sum())
 
@@ -177,7 +194,7 @@ class Distill(DistillInputs):
         return Loss(total, {f"{name}_loss": loss.sum() for name, loss in losses.items()})
 
     def _student_loss(self, dmd: DmdLosses, x: Tensor, real: Tensor | None, batch: Batch) -> Loss:
-        unconditional = self.unprompted(dmd.conditions, self.negative_prompt)
+        unconditional = self.clip_data.unprompted(dmd.conditions, self.negative_prompt)
         matching = dmd.distribution_matching(x, unconditional, self.guidance, self.guidance_times)
         metrics = {"dmd_loss": matching.sum()}
         if not self.step.training:
@@ -194,12 +211,16 @@ class Distill(DistillInputs):
         chunks = self.causal.chunks(0, x.shape[2])
         frame_times = []
         for chunk in chunks:
-            frame_times += [self.draw_times(seeds, f"time from frame {chunk.start}")] * len(chunk)
+            frame_times += [self.draw_times(self.family, seeds, self.device, f"time from frame {chunk.start}")] * len(
+                chunk
+            )
         t = torch.stack(frame_times, 1) if len(chunks) > 1 else frame_times[0]
-        conditions = replace(conditions, prompt=self.with_dropout(conditions.prompt, seeds))
+        conditions = replace(
+            conditions, prompt=self.clip_data.prompts.with_dropout(conditions.prompt, seeds, self.prompt_dropout)
+        )
         if conditions.audio is not None:
             # A sample that loses its prompt loses its sound too.
-            is_kept = ~torch.tensor(self.dropped(seeds), device=x.device)
+            is_kept = ~torch.tensor(self.clip_data.prompts.dropped(seeds, self.prompt_dropout), device=x.device)
             conditions.audio = conditions.audio * is_kept[:, None, None]
         noise = flow_matching.draw_noise(seeds, x.shape[1:], self.device)
         velocity = conditions.call(student, flow_matching.add_noise(x, noise, t), t, CausalContext(self.causal))
@@ -223,7 +244,7 @@ class Distill(DistillInputs):
     def _roll_out(
         self, networks: Networks, conditions: Conditions, real: Tensor | None, seeds: list[int], times: list[float]
     ) -> Tensor:
-        shape = self.autoencoder.latent_shape(*self.clip_sampler.shape) if real is None else real.shape[1:]
+        shape = self.family.vae.latent_shape(*self.clip_data.sampler.shape) if real is None else real.shape[1:]
         return roll_out(networks["student"], conditions, seeds, shape, times, self.causal)
 
     @torch.no_grad()
@@ -235,14 +256,15 @@ class Distill(DistillInputs):
             scorer = pkgutil.resolve_name(self.lip_sync.scorer)
         except (AttributeError, ImportError, ValueError) as error:
             raise UserError(f"--task.lip_sync.scorer {self.lip_sync.scorer} cannot be imported: {error}.") from None
-        scores = scorer(self.autoencoder.decode(x), [sound_of(clip).to(x.device) for clip in batch["cut"]])
+        scores = scorer(self.family.vae.decode(x), [sound_of(clip).to(x.device) for clip in batch["cut"]])
         return (2 * torch.as_tensor(scores).to(x).reshape(len(x))).exp()
 
     def generate(self, networks: Networks, batch: Batch) -> dict[str, Tensor]:
-        inputs = self.encoded(batch)
+        inputs = self.clip_data.encoded(batch)
         times = self._spaced_times(self.samples.steps)
-        x = self._roll_out(networks, self.conditions(inputs), inputs.get("latents"), batch["seed"], times)
-        return {"video": self.autoencoder.decode(x)[0]}
+        x = self._roll_out(networks, self.clip_data.conditions(inputs), inputs.get("latents"), batch["seed"], times)
+        return {"video": self.family.vae.decode(x)[0]}
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"model": {name: self._source(name).digest for name in ("student", "teacher")}}
+        models = {name: self._source(name).digest for name in ("student", "teacher")}
+        return super().identity() | self.transformer_identity(self.family) | {"model": models}

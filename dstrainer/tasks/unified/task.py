@@ -1,27 +1,23 @@
 """A video and a second view of it, each generated from the other or both from text."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from dstrainer.api.task import BuildContext, Loss
-from dstrainer.data.video.clip_sampler import Clip, ClipSampler
-from dstrainer.data.video.dataset import Part
-from dstrainer.data.video.manifest import read_rows
-from dstrainer.data.video.options import DataSet
 from dstrainer.errors import UserError, require
 from dstrainer.models.sharded_loading import load_diffusers
-from dstrainer.models.wan.modalities import MODALITIES, PROMPTS
-from dstrainer.tasks.unified.precomputed_latents import PrecomputedLatents
+from dstrainer.models.wan.family import as_wan
+from dstrainer.models.wan.modalities import MODALITIES
+from dstrainer.tasks.unified.data import UnifiedData
 from dstrainer.tasks.video import flow_matching
-from dstrainer.tasks.video.options import Request
+from dstrainer.tasks.video.clip_task import ClipTask
 from dstrainer.tasks.video.task import Batch, Networks
-from dstrainer.tasks.video.text_conditioned_base import WanTask
+from dstrainer.tasks.video.transformer_options import TransformerOptions, check_transformer_options
 
 _STREAMS = ("rgb", "auxiliary")
 _SUPERVISED = {"text2all": _STREAMS, "video2flow": ("auxiliary",), "flow2video": ("rgb",)}
@@ -44,7 +40,7 @@ class TaskWeights:
 
 
 @dataclass(kw_only=True)
-class UnifiedVideoFlow(WanTask):
+class UnifiedVideoFlow(TransformerOptions, ClipTask):
     """Train Wan on RGB and an auxiliary stream, after UnityVideo. A manifest's column names its modality.
 
     Args:
@@ -60,80 +56,48 @@ class UnifiedVideoFlow(WanTask):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_transformer_options(self)
         self.require_within(0, 1e9, "tasks.text2all tasks.video2flow tasks.flow2video")
         require(math.fsum(vars(self.tasks).values()), "task.tasks", vars(self.tasks), "above 0 for some task")
+
+    @cached_property
+    def clip_data(self) -> UnifiedData:
+        return UnifiedData(self)
 
     def build(self, context: BuildContext, *, only_to_sample: bool) -> dict[str, nn.Module]:
         from dstrainer.models.wan.two_stream_transformer import TwoStreamWan
 
-        if self.transformer.config["in_channels"] != self.autoencoder.channels:
-            raise UserError(f"{self.transformer} takes a condition on further channels. Give a text-to-video model.")
-        model = load_diffusers(TwoStreamWan, self.transformer, context, may_lack=["auxiliary_"])
-        if not context.shapes_only and "auxiliary_head.proj_out.weight" not in self.transformer.weights().shapes:
+        as_wan(self.family, type(self).__name__)
+        if self.family.transformer.config["in_channels"] != self.family.vae.channels:
+            raise UserError(
+                f"{self.family.transformer} takes a condition on further channels. Give a text-to-video model."
+            )
+        model = load_diffusers(
+            TwoStreamWan, self.family.transformer, context, may_lack=["auxiliary_"], quantize=self.base_quantization
+        )
+        if not context.shapes_only and "auxiliary_head.proj_out.weight" not in self.family.transformer.weights().shapes:
             model.start_auxiliary_stream(context)
-        return {"transformer": self.adapted(model, context, model.auxiliary_input, model.auxiliary_head)}
-
-    def read_part(self, data_set: DataSet, path: Path) -> Sequence[Part]:
-        rows = read_rows(path, partners=MODALITIES, encoding=self.encoding)
-        columns = set().union(*(row.files for row in rows))
-        modalities = [name for name in MODALITIES if name in columns]
-        if not modalities:
-            raise UserError(f"{path} has no column of auxiliary videos. Name one {', '.join(MODALITIES)}.")
-        if len(modalities) == 1:
-            return [Part(path, rows, data_set.weight, ("video", modalities[0]), data_set.latents)]
-        require(not data_set.latents, "task.data.latents", data_set.latents, "for a manifest of one modality")
-        weight = data_set.weight / len(modalities) if data_set.weight else data_set.weight
-        parts = []
-        for modality in modalities:
-            modality_rows = [row for row in rows if modality in row.files]
-            parts.append(Part(path, modality_rows, weight, ("video", modality)))
-        return parts
-
-    def join(self, parts: Sequence[Part], sampler: ClipSampler, *, training: bool) -> Any:
-        if any(part.latents for part in parts):
-            return PrecomputedLatents(parts, self.zero_latents().shape, self.zero_prompt().shape)
-        return super().join(parts, sampler, training=training)
-
-    def prepare(self, clip: Clip) -> dict[str, Any]:
-        modality = list(clip.files)[1]
-        return self._sample(self.latents_of(clip), self.latents_of(clip, modality), clip.row.prompt, modality)
-
-    def _sample(self, rgb: Any, auxiliary: Any, prompt: str, modality: str) -> dict[str, Any]:
-        prompts = {"prompt": self.prompt_of(prompt), "modality_prompt": self.prompt_of(PROMPTS[modality])}
-        return {"rgb": rgb, "auxiliary": auxiliary, "modality": MODALITIES.index(modality)} | prompts
-
-    def encoded(self, batch: Batch) -> dict[str, Tensor]:
-        modality_prompts = []
-        for prompt in batch["modality_prompt"]:
-            if isinstance(prompt, Tensor):
-                modality_prompts.append(self.stacked("prompt", [prompt.to(self.device)]))
-            else:
-                # Without a cache, this spares the text encoder a pass for each sample.
-                modality_prompts.append(self.fixed_prompt(prompt.raw, 1))
-        inputs = super().encoded({name: values for name, values in batch.items() if name != "modality_prompt"})
-        inputs["modality_prompt"] = torch.cat(modality_prompts)
-        inputs["modality"] = torch.tensor(batch["modality"], device=self.device)
-        return inputs
-
-    def largest_batch(self, size: int) -> Batch:
-        latents = dict.fromkeys(_STREAMS, self.zero_latents())
-        prompts = dict.fromkeys(("prompt", "modality_prompt"), self.zero_prompt())
-        return self.collate([{"seed": 0, "modality": 0} | latents | prompts] * size)
+        return {"transformer": self.adapted(self.family, model, context, model.auxiliary_input, model.auxiliary_head)}
 
     def validation_settings(self) -> list[str]:
         return [name for name, weight in vars(self.tasks).items() if weight]
 
     def batch_loss(self, networks: Networks, batch: Batch) -> Loss:
-        inputs = self.encoded(batch)
+        inputs = self.clip_data.encoded(batch)
         seeds = batch["seed"]
         weights = vars(self.tasks)
         task = self.step.setting or self.step.random("task").choices(list(weights), list(weights.values()))[0]
-        t = self.draw_times(seeds)
+        t = self.draw_times(self.family, seeds, self.device)
 
         # Only the supervised streams get noise. The other one is the condition.
         noises = {name: self._draw_noise(seeds, inputs, name) for name in _SUPERVISED[task]}
         noisy = {name: flow_matching.add_noise(inputs[name], noise, t) for name, noise in noises.items()}
-        velocities = _velocities(networks, inputs | noisy, t, self.with_dropout(inputs["prompt"], seeds))
+        velocities = _velocities(
+            networks,
+            inputs | noisy,
+            t,
+            self.clip_data.prompts.with_dropout(inputs["prompt"], seeds, self.prompt_dropout),
+        )
         losses = {}
         for name, noise in noises.items():
             losses[name] = flow_matching.sample_mse(velocities[name], noise - inputs[name]).sum()
@@ -150,21 +114,8 @@ class UnifiedVideoFlow(WanTask):
     def _draw_noise(self, seeds: list[int], inputs: dict[str, Tensor], stream: str) -> Tensor:
         return flow_matching.draw_noise(seeds, inputs[stream].shape[1:], self.device, stream)
 
-    def requested(self, request: Request) -> dict[str, Any]:
-        source = "video" if request.video else "control"
-        request.check(type(self).__name__, may_have=["prompt", "modality", source])
-        modality = request.modality or MODALITIES[0]
-        require(modality in MODALITIES, "modality", modality, f"one of {', '.join(MODALITIES)}")
-        file = request.video or request.control
-        if not file:
-            zeros = self.zero_latents()
-            return self._sample(zeros, zeros, request.prompt, modality) | {"seed": request.seed, "task": "text2all"}
-        # The file stands for both streams. The one to generate gives only its shape.
-        sample = self.requested_sample(request, {"video": file, modality: file}, whole=False)
-        return sample | {"task": "video2flow" if request.video else "flow2video"}
-
     def generate(self, networks: Networks, batch: Batch) -> dict[str, Tensor]:
-        inputs = self.encoded(batch)
+        inputs = self.clip_data.encoded(batch)
         options = self.samples
         task = batch["task"][0] if "task" in batch else self.sample_task
         names = _SUPERVISED[task]
@@ -179,13 +130,16 @@ class UnifiedVideoFlow(WanTask):
             conditional = velocity(x, t, inputs["prompt"])
             if options.guidance == 1:
                 return conditional
-            unconditional = velocity(x, t, self.fixed_prompt(options.negative_prompt, 1))
+            unconditional = velocity(x, t, self.clip_data.prompts.fixed(options.negative_prompt, 1))
             return flow_matching.apply_guidance(conditional, unconditional, options.guidance)
 
         noise = torch.cat([self._draw_noise(batch["seed"], inputs, name) for name in names])
         times = flow_matching.schedule(options.steps or _SAMPLING_STEPS, self.shift)
         latents = flow_matching.euler(guided_velocity, noise, times)
-        return dict(zip(names, self.autoencoder.decode(latents), strict=True))
+        return dict(zip(names, self.family.vae.decode(latents), strict=True))
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | self.transformer_identity(self.family)
 
 
 def _velocities(networks: Networks, inputs: dict[str, Tensor], t: Tensor, prompt: Tensor) -> dict[str, Tensor]:

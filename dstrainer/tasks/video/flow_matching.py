@@ -8,7 +8,7 @@ changes them.
 import random
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,9 +16,6 @@ from torch import Tensor
 from dstrainer.utils.seeding import derive_seed
 
 Time = TypeVar("Time", float, Tensor)
-
-# Wan's transformer takes its time on this scale.
-_TIMESTEPS = 1000
 
 
 def shift_time(u: Time, shift: float) -> Time:
@@ -74,9 +71,12 @@ def predict_clean(x_t: Tensor, velocity: Tensor, t: Tensor) -> Tensor:
     return x_t - broadcast_to_latents(t, x_t) * velocity
 
 
-def sample_mse(prediction: Tensor, target: Tensor) -> Tensor:
-    """Each sample's mean squared error, in fp32."""
-    return (prediction.float() - target.float()).square().flatten(1).mean(1)
+def sample_mse(prediction: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Each sample's mean squared error, in fp32. `mask` weights the errors, and the mean stays over all of them."""
+    errors = (prediction.float() - target.float()).square()
+    if mask is not None:
+        errors = errors * mask
+    return errors.flatten(1).mean(1)
 
 
 def apply_guidance(conditional: Tensor, unconditional: Tensor, guidance: float | Tensor) -> Tensor:
@@ -96,21 +96,3 @@ def euler(velocity: Callable[[Tensor, Tensor], Tensor], noise: Tensor, times: Se
         t = torch.full((len(x),), time, dtype=torch.float32, device=x.device)
         x = x + (next_time - time) * velocity(x, t)
     return x
-
-
-def predict(transformer: Any, x: Tensor, t: Tensor, text: Tensor, image: Tensor | None = None, **extra: Any) -> Tensor:
-    """A Wan transformer's velocity in fp32. `image` holds CLIP's features."""
-    dtype = transformer.proj_out.weight.dtype
-    if t.dim() == 2:
-        _, patch_height, patch_width = transformer.config.patch_size
-        tokens_per_frame = (x.shape[3] // patch_height) * (x.shape[4] // patch_width)
-        t = t.repeat_interleave(tokens_per_frame, dim=1)
-    return transformer(
-        hidden_states=x.to(dtype),
-        # In bf16, 999 would become 1000.
-        timestep=t.float() * _TIMESTEPS,
-        encoder_hidden_states=text.to(dtype),
-        encoder_hidden_states_image=None if image is None else image.to(dtype),
-        return_dict=False,
-        **extra,
-    )[0].float()

@@ -12,8 +12,8 @@ from dstrainer.data.loader import BatchMaker, load_batches
 from dstrainer.data.order import MicroBatch
 from dstrainer.data.video.dataset import ClipSet
 from dstrainer.distributed.launcher import Placement
-from dstrainer.tasks.video.cached_encoding import PendingInput
-from dstrainer.tasks.video.latent_base import LatentTask
+from dstrainer.models.video.cached_encoding import PendingInput
+from dstrainer.tasks.video.clip_task import ClipTask
 from dstrainer.utils.devices import to_device
 
 logger = logging.getLogger(__name__)
@@ -38,21 +38,22 @@ class _Variants:
         return self.data[sample]
 
 
-def fill_cache(task: LatentTask, workers: int) -> None:
+def fill_cache(task: ClipTask, workers: int) -> None:
     """Encode this rank's share of the training and validation samples."""
     placement = Placement.from_environment()
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         torch.accelerator.set_device_index(placement.local_rank)
         task.device = torch.device(accelerator.type, placement.local_rank)
     training, validation = task.data_sets
-    variants = task.clips.variants if task.is_random else 1
+    variants = task.clips.variants if task.clip_data.is_random else 1
     _encode_split(task, "training", _Variants(training, variants), placement, workers)
     if validation:
         _encode_split(task, "validation", _Variants(validation, 1), placement, workers)
-    task.encode_constants()
+    for text in task.clip_data.constant_prompts():
+        task.clip_data.prompts.fixed(text, 1)
 
 
-def _encode_split(task: LatentTask, name: str, samples: _Variants, placement: Placement, workers: int) -> None:
+def _encode_split(task: ClipTask, name: str, samples: _Variants, placement: Placement, workers: int) -> None:
     micro_batches = [MicroBatch([index]) for index in range(placement.rank, len(samples), placement.size)]
     unreadable = list(getattr(samples.data, "left_out", ())) if placement.rank == 0 else []
     encoded = 0
@@ -64,7 +65,7 @@ def _encode_split(task: LatentTask, name: str, samples: _Variants, placement: Pl
         for done, batch in enumerate(bar, 1):
             unreadable += batch.unreadable.values()
             if batch.count and any(isinstance(values[0], PendingInput) for values in batch.content.values()):
-                task.encoded(to_device(batch.content, task.device))
+                task.clip_data.encoded(to_device(batch.content, task.device))
                 encoded += 1
             if bar.disable and placement.local_rank == 0 and done % log_every == 0:
                 logger.info("Rank %d: %d of %d %s samples.", placement.rank, done, len(micro_batches), name)

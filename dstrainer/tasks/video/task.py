@@ -49,7 +49,7 @@ class VideoTask(Task):
 
     def __init_subclass__(cls) -> None:
         # --task.help shows only what the class's own docstring describes.
-        inherited = inspect.cleandoc(cls.__mro__[1].__doc__ or "").partition("Args:")[2]
+        inherited = "".join(inspect.cleandoc(base.__doc__ or "").partition("Args:")[2] for base in cls.__bases__)
         own = inspect.cleandoc(cls.__doc__ or "A video task.")
         cls.__doc__ = own + inherited if "Args:" in own else f"{own}\n\nArgs:{inherited}"
 
@@ -156,7 +156,7 @@ class VideoTask(Task):
 
 def _make_model_paths_absolute(options: dict[str, Any]) -> None:
     """Change the options in place. A name on the hub stays as it is."""
-    for option in ("model", "vae", "encoder", "teacher", "student"):
+    for option in ("model", "vae", "transformer", "text_encoder", "encoder", "teacher", "student"):
         if not options.get(option):
             continue
         path = Path(options[option]).expanduser()

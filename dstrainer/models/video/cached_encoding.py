@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dstrainer.data.video.clip_sampler import Clip
 from dstrainer.data.video.latent_cache import LatentCache, entry_name
-from dstrainer.models.wan.encoders import FrozenEncoder
+from dstrainer.models.video.encoders import FrozenEncoder
 
 
 @dataclass
@@ -34,6 +35,10 @@ class CachedEncoders:
         entry = entry_name(encoder, self.encoders[encoder].digest, key)
         cached = self.cache.get(entry)
         return PendingInput(encoder, make(), entry) if cached is None else cached
+
+    def latents_of(self, clip: Clip, column: str = "video", *, shown: Tensor | None = None, how: object = None) -> Any:
+        """The clip's cached or pending latents. `shown` is a mask of the pixels to keep, and `how` its cache key."""
+        return self.cached_or_pending("vae", (clip.key(column), how), lambda: (clip.pixels(column), shown))
 
     def resolve(self, items: Sequence[Tensor | PendingInput], device: torch.device) -> list[Tensor]:
         """Return the items as tensors on the device. The pending ones, all for one encoder, are encoded and cached."""
