@@ -62,6 +62,7 @@ class ScriptCheckpoints:
                 self._load_own(own, with_moments=load_optimizer_states)
                 if groups:
                     self._steps.update(dict.fromkeys(self._steps, groups[0]["step"]))
+        engine.discard_gradient()
         engine.refresh_weights()
         engine.loss_scaler.load_state_dict(vars(saved["loss_scaler"]))
         for group, saved_group in zip(engine.optimizer.param_groups, groups, strict=False):

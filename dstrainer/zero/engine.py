@@ -49,6 +49,9 @@ class Engine(EngineCore):
         settings.fit_to_model(size, world.size, self._free_device_bytes(world))
 
         super().__init__(self.networks.module, self.networks.parameters, settings, world)
+        if self._stage.wrapper is not self._relay:
+            # A run of skipped steps is the trainer's to end, with a message.
+            self._stage.loss_scaler.raise_error_at_min_scale = False
         self._call_order: CallOrderCheck | None = None
         if settings.stage == 3 and world.size > 1:
             self._call_order = CallOrderCheck(self._stage.wrapper, self.networks.module)

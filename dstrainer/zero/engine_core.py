@@ -117,8 +117,6 @@ class EngineCore(ABC):
         wrapper = self._stage.wrapper
         if wrapper is not self._relay:
             self._relay.take_over_clipping(wrapper)
-            # A run of skipped steps is the trainer's to end, with a message.
-            self._stage.loss_scaler.raise_error_at_min_scale = False
         if settings.is_lean:
             return lean_offload.LeanOffload(self._stage, settings, self._world, self._pinned, self._relay.relay)
         if settings.offloads("optimizer"):

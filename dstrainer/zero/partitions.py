@@ -52,8 +52,8 @@ class Stage(ABC):
         """The shard's gradient. It is valid only during DeepSpeed's step, until the shard has been updated."""
         return None if shard.masters.grad is None else shard.view_in(shard.masters.grad)
 
-    def end_accumulation(self) -> None:  # noqa: B027 (only ZeRO-3 has anything to reset)
-        """Do what DeepSpeed's own step does before it looks at the gradient."""
+    def end_accumulation(self) -> None:  # noqa: B027 (stage 0 has nothing to do)
+        """Do what DeepSpeed's own step does beside the update."""
 
     @abstractmethod
     def publish_weights(self) -> None:
@@ -101,6 +101,10 @@ class Stage1And2(Stage):
                 weights=weights,
                 start=start - partition_start,
             )
+
+    def end_accumulation(self) -> None:
+        # After `parameter.data = backup`, as EMA code does it, the parameter would never see the flat weights again.
+        self.wrapper._update_model_bit16_weights(0)
 
     def publish_weights(self) -> None:
         if len(self.wrapper.parallel_partitioned_bit16_groups[0]) == 1:

@@ -95,6 +95,52 @@ def test_another_class_of_adamw_gives_the_same_run():
     assert_same_bits(train(start(HostAdamW8bit, lr=0.01)), train(start(lr=0.01)))
 
 
+def at_stage(stage, **extra):
+    return {"train_micro_batch_size_per_gpu": 6, "zero_optimization": ZERO2 | {"stage": stage}} | extra
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_weights_that_the_script_has_rebound_go_on_training(stage):
+    engine = start(config=at_stage(stage))
+    for parameter in engine.module.parameters():
+        parameter.data = parameter.data.clone()
+    assert_same_bits(train(engine), train(start(config=at_stage(stage))))
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_zero_grad_drops_the_gradient_just_where_deepspeeds_does(stage):
+    norms = []
+    for start_with in (deepspeed.initialize, initialize):
+        config = at_stage(stage, gradient_accumulation_steps=2)
+        engine, *_ = start_with(model=OddModel(), optimizer=torch.optim.AdamW, config=config)
+        engine.backward(100 * engine(batch(9)))
+        engine.optimizer.zero_grad()
+        train(engine)
+        norms.append(float(engine.get_global_grad_norm()))
+    assert norms[1] == pytest.approx(norms[0], rel=1e-5)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_second_engine_takes_the_model_over(stage):
+    first = start(config=at_stage(stage))
+    train(first, [0])
+    second, *_ = initialize(model=first.module, optimizer=torch.optim.AdamW, config=at_stage(stage))
+    train(second, [1])
+    assert second.get_global_grad_norm() > 0.1
+    with pytest.raises(UserError, match="a later one has taken its parameters"):
+        first.step()
+    with pytest.raises(UserError, match="Leave offload_states out"):
+        second.offload_states()
+
+
+def test_an_fp16_run_that_has_diverged_ends():
+    engine = start(config=at_stage(2, fp16={"enabled": True, "initial_scale_power": 1, "hysteresis": 1}))
+    with pytest.raises(Exception, match="loss scale already at minimum"):
+        for step in range(4):
+            engine.backward(engine(batch(step)) * torch.inf)
+            engine.step()
+
+
 def stepped_adamw(groups):
     optimizer = torch.optim.AdamW(groups)
     groups[0]["params"][0].grad = torch.ones_like(groups[0]["params"][0])

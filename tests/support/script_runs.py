@@ -35,6 +35,7 @@ def start():
     """What a GPU would make unnecessary: without one, accelerate takes each rank for the only one."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     type(get_accelerator()).is_fp16_supported = lambda self: True
+    get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
     deepspeed.init_distributed()
     if get_accelerator().device_name() == "cuda":
         return

@@ -82,6 +82,20 @@ def test_ema_weights_between_micro_batches_leave_the_gradient_alone(tmp_path):
     assert_same_bits(RunLog(tmp_path / "swapped").weights(), RunLog(tmp_path / "plain").weights())
 
 
+class Rebinding(Callback):
+    def on_step_end(self, trainer, metrics):
+        for parameter in trainer.networks["student"].parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.clone()
+
+
+def test_weights_that_a_callback_has_rebound_go_on_training(tmp_path):
+    options = TOY | {"precision": "bf16", "deepspeed": "zero2_offload", "max_steps": 3}
+    train_here(options | {"output_dir": tmp_path / "plain"})
+    train_here(options | {"output_dir": tmp_path / "rebound"}, Rebinding())
+    assert RunLog(tmp_path / "rebound").column("loss") == RunLog(tmp_path / "plain").column("loss")
+
+
 class Differentiating(Callback):
     def on_step_end(self, trainer, metrics):
         if trainer.step == 2:

@@ -53,6 +53,8 @@ _SHARDED = [
     "overflow",
     "optimizer",
     "clip_grad",
+    "destroy",
+    "zero_grad",
     "_global_grad_norm",
     "complete_grad_norm_calculation_for_cpu_offload",
     "norm_for_param_grads",
@@ -100,6 +102,7 @@ OPTIMIZER_ATTRIBUTES = {
         "use_grad_accum_attribute",
         "_fill_param_grad_accum_attribute",
         "setup_buckets",
+        "_update_model_bit16_weights",
     ],
     "zero3_offload": [
         *_SHARDED,

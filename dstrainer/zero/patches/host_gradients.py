@@ -85,10 +85,19 @@ class HostGradients:
                 squares[parameter] = 0.0
             elif parameter not in squares:
                 squares[parameter] = kernel.sum_of_squares(total)
+        self._forget()
+        return squares
+
+    def discard(self) -> None:
+        """Drop what has been added since the last step."""
+        if self._arrived:
+            self._wait()
+            self._forget()
+
+    def _forget(self) -> None:
         self._arrived.clear()
         self._unmeasured.clear()
         self._squares = {}
-        return squares
 
     def _measure_complete_sums(self) -> None:
         while self._unmeasured:

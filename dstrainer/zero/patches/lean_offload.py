@@ -83,6 +83,9 @@ class LeanOffload:
         """Free the last gradients before the next forward pass needs their room."""
         self._gradients.release()
 
+    def discard_gradient(self) -> None:
+        self._gradients.discard()
+
     def step(self) -> None:
         """Finish the sums, apply the update unless the gradient has overflowed, and exchange the weights."""
         wrapper = self._stage.wrapper

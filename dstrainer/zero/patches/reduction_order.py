@@ -77,7 +77,7 @@ class OrderedReduction:
         if parameter in self._reduced:
             raise UserError(
                 f"{self._keys[parameter]} got a gradient after it had been reduced, from a backward pass within the "
-                "backward pass. Checkpoint with use_reentrant=False, or use --deepspeed zero0."
+                "backward pass. Checkpoint with use_reentrant=False, or train without ZeRO, at stage 0."
             )
         # A module that computes in tiles says when its gradient is complete.
         if getattr(parameter, "ds_grad_is_ready", True):
