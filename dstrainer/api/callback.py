@@ -67,6 +67,18 @@ class Callback:
     def on_log(self, trainer: TrainerView, record: Mapping[str, Any]) -> None:
         """For each line of metrics.jsonl: a step, a skipped step or a validation."""
 
+    def on_save_start(self, trainer: TrainerView, path: Path, step: int) -> None:
+        """Before the state is taken for the checkpoint of this step. `path` does not exist yet."""
+
+    def on_save_end(self, trainer: TrainerView, path: Path, step: int) -> None:
+        """Once the checkpoint of `step` is committed. It is saved in the background, so the run may be further on."""
+
+    def on_load_start(self, path: Path | str) -> None:
+        """Before a resume or --init_from reads the weights at this path or URL. There is no run to look at yet."""
+
+    def on_load_end(self, trainer: TrainerView, path: Path | str) -> None:
+        """Once they are loaded, just before `on_start`. After --init_from, `trainer.step` is 0."""
+
     def on_end(self, trainer: TrainerView) -> None:
         """When a run that has started ends, for whatever reason. Other ranks may be gone."""
 

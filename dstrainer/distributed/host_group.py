@@ -47,6 +47,12 @@ class HostGroup:
         dist.all_reduce(count, group=self.group)
         return bool(count)
 
+    def any_within(self, flag: bool, seconds: float) -> bool:
+        """As `any`. Raises a RuntimeError if a rank does not come in time, and the group is then of no further use."""
+        count = torch.tensor(int(flag), device="cpu")
+        self.group.allreduce([count]).wait(timedelta(seconds=seconds))
+        return bool(count)
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value on rank 0, and nothing on the others."""
         values: list[Any] = [None] * self.size if self.is_main else []

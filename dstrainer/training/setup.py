@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from dstrainer.api.callback import Callback
+from dstrainer.api.callback import Callback, TrainerView
 from dstrainer.api.task import Task
 from dstrainer.checkpoint.formats.native.reader import Checkpoint
+from dstrainer.checkpoint.location import Location
 from dstrainer.checkpoint.run_state import RunState
 from dstrainer.checkpoint.save.async_saver import AsyncSaver
 from dstrainer.checkpoint.save.writer import StoredFrozen, digest_of
@@ -26,6 +27,7 @@ from dstrainer.plan.startup_check import warn_unless_it_fits
 from dstrainer.training.checkpointing.checkpointer import Checkpointer
 from dstrainer.training.checkpointing.choose_resume import ResumePoint
 from dstrainer.training.checkpointing.config_changes import announce_changes
+from dstrainer.training.checkpointing.hooks import CheckpointHooks
 from dstrainer.training.checkpointing.load_weights import WeightLoader
 from dstrainer.training.checkpointing.mirroring import begin_mirroring, open_mirror
 from dstrainer.training.checkpointing.model_assets import collect_assets
@@ -71,11 +73,13 @@ class Run:
     validator: Validator
     checkpointer: Checkpointer
     callbacks: list[Callback]
+    # What a resume or --init_from has read.
+    loaded_path: Location | None
 
 
 @contextmanager
 def open_run(
-    task: Task, given: TrainConfig, user_callbacks: Sequence[Callback], components: dict[str, Any]
+    task: Task, given: TrainConfig, user_callbacks: Sequence[Callback], components: dict[str, Any], trainer: TrainerView
 ) -> Iterator[Run]:
     """The run, ready for its next step. `components` are the task's and callbacks' options, for config.yaml."""
     given.check()
@@ -97,10 +101,14 @@ def open_run(
         identity, assets = _describe_task(task, engine, progress, world)
         identity |= run_version
         saver = stack.enter_context(closing(AsyncSaver(store, config.checkpoint, world, assets)))
+        own_callbacks = [*task.callbacks(), *user_callbacks]
+        hooks = CheckpointHooks(own_callbacks, trainer, folder.checkpoint_dir)
+        loaded_path: Location | None
         if point.source:
-            resume_from(point, Restorer(config, identity, engine, updater, weights, progress, world))
+            restorer = Restorer(config, identity, engine, updater, weights, progress, world)
+            loaded_path = resume_from(point, restorer, hooks)
         else:
-            start_afresh(weights, config.init_from, store, updater.ema)
+            loaded_path = start_afresh(weights, config.init_from, store, updater.ema, hooks)
         if isinstance(point.source, Checkpoint):
             # Later saves link to its frozen weights, as long as the live ones have this digest.
             saver.stored_frozen = StoredFrozen(point.source, digest_of(frozen_pieces(engine)))
@@ -121,7 +129,7 @@ def open_run(
             _record(folder, state, resumed if own_source else None, progress)
 
         loggers = make_loggers(folder, progress, options) if world.is_main else []
-        callbacks = by_class_name(loggers, "dstrainer.") | by_class_name([*task.callbacks(), *user_callbacks])
+        callbacks = by_class_name(loggers, "dstrainer.") | by_class_name(own_callbacks)
         validator = Validator(config.validation, progress, has_data=val_data is not None)
         policy = RetentionPolicy(config, val_data.samples if val_data else None, store.steps())
         stateful = _restore_stateful(callbacks, validator, policy, resumed)
@@ -136,6 +144,7 @@ def open_run(
             saver=saver,
             barrier=updater.barrier,
             policy=policy,
+            hooks=hooks,
             world=world,
             saved_step=progress.step if own_source else None,
         )
@@ -152,8 +161,10 @@ def open_run(
             validator=validator,
             checkpointer=checkpointer,
             callbacks=list(callbacks.values()),
+            loaded_path=loaded_path,
         )
         # Not after an error: peers would report the lost connection before this rank has reported the cause.
+        hooks.close()
         world.close()
 
 

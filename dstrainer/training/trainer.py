@@ -17,6 +17,7 @@ from dstrainer.config import TrainConfig
 from dstrainer.data.loader import Batch, load_batches
 from dstrainer.distributed.launcher import launchers
 from dstrainer.training.bad_samples import merge_causes, note_unreadable, unusable_count
+from dstrainer.training.checkpointing.hooks import call_hook
 from dstrainer.training.finish import announce_end, write_final_models
 from dstrainer.training.setup import Run, open_run
 from dstrainer.training.step import StepRunner
@@ -66,7 +67,7 @@ class Trainer:
         launchers()
         with ExitStack() as stack:
             signals = stack.enter_context(StopSignals())
-            run = stack.enter_context(open_run(self.task, self.config, self._user_callbacks, self._recorded))
+            run = stack.enter_context(open_run(self.task, self.config, self._user_callbacks, self._recorded, self))
             self._run = run
             self._stop = StopRequest(signals, run.folder.path, self.config.max_minutes, run.world)
             stack.callback(setattr, self, "config", self.config)
@@ -76,6 +77,9 @@ class Trainer:
 
             logger.info("%s", summarize(self.task, run))
             for callback in run.callbacks:
+                # The loggers come first, and so are ready for what this hook logs.
+                if run.loaded_path is not None:
+                    call_hook(callback, "on_load_end", self, run.loaded_path)
                 callback.on_start(self)
                 stack.callback(callback.on_end, self)
             if run.validator.is_due_at_start:
@@ -185,13 +189,14 @@ class Trainer:
         # An error of the last update must not go unnoticed in a run without checkpoints.
         run.updater.barrier.wait_for_update()
         run.checkpointer.save()
-        saver.finish()
+        run.checkpointer.finish()
         if run.progress.is_finished and run.settings.config.checkpoint.enabled:
             write_final_models(run.progress.step, run.store, run.folder, run.world)
         if saver.uploader:
             saver.uploader.drain()
         # No rank leaves before all have saved: a launcher kills the others when one exits with a status other than 0.
         run.world.barrier()
+        run.checkpointer.hooks.raise_failure()
         announce_end(run.progress, self._stop.reason)
         if run.progress.is_finished:
             return "finished"
@@ -199,7 +204,9 @@ class Trainer:
 
     @property
     def _is_over(self) -> bool:
-        return not self._run.progress.has_steps_left or self._stop.reason is not None
+        # A save hook that fails stops the run in order, and its error is raised once all is saved.
+        is_stopped = self._stop.reason is not None or self._run.checkpointer.hooks.has_failed
+        return is_stopped or not self._run.progress.has_steps_left
 
     @property
     def step(self) -> int:

@@ -45,6 +45,11 @@ class AsyncSaver:
         self.stored_frozen: StoredFrozen | None = None
         self.has_failed = False
 
+    @property
+    def is_saving(self) -> bool:
+        """Whether a save has started that `poll` or `finish` has yet to see end. It is the same on all ranks."""
+        return self._thread is not None
+
     def start(self, snapshot: Snapshot, retention: Retention) -> None:
         """Wait for the previous save, then start this one. Old checkpoints are pruned once it has been committed."""
         self.finish()
