@@ -44,13 +44,14 @@ def should_return_freed_memory(settings: Settings) -> bool:
 
 
 def return_freed_memory() -> None:
-    """Make malloc return large freed blocks to the system.
+    """Make malloc return large freed blocks to the system, now and from now on.
 
     glibc otherwise raises its mmap threshold as it goes, and keeps every gradient that it has freed.
     """
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt:
-        mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD_BYTES)
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD_BYTES)
+        libc.malloc_trim(0)
 
 
 class LeanOffload:

@@ -54,6 +54,9 @@ class ScriptEngine(EngineCore):
         self._group_count = len(optimizer.param_groups)
         self._is_in_backward = False
         self._patch(self.deepspeed, self._stage.wrapper)
+        if lean_offload.should_return_freed_memory(settings):
+            # The script loaded its weights into the heap, and DeepSpeed has just moved them out of it.
+            lean_offload.return_freed_memory()
         self._is_live = True
 
     def discard_gradient(self) -> None:
