@@ -38,9 +38,10 @@ ApplyUpdate = Callable[[list[torch.Tensor], float], None]
 def should_return_freed_memory(settings: Settings) -> bool:
     """Whether the run calls `return_freed_memory`.
 
-    Not in fp32, which is for CPUs: there, faulting the activations' pages in again slows every step.
+    Not in fp32, which is for CPUs: there, faulting the activations' pages in again slows every step. But a run that
+    keeps state on disk is short of memory in any precision.
     """
-    return settings.config.lean_offload and settings.dtype != torch.float32
+    return settings.config.lean_offload and (settings.dtype != torch.float32 or bool(settings.spill_dir))
 
 
 def return_freed_memory() -> None:
