@@ -3,6 +3,8 @@
 import io
 import itertools
 import math
+import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ import av
 import numpy as np
 from PIL import Image, ImageOps
 
-from dstrainer.data.video.manifest import IMAGE_SUFFIXES
+from dstrainer.data.video.rows import IMAGE_SUFFIXES
 from dstrainer.errors import UnreadableSample
 
 # Containers round their timestamps.
@@ -23,11 +25,13 @@ _END_SLACK_FRAMES = 2
 _EXIF_ORIENTATION = 0x0112
 # The orientations that swap height and width.
 _SIDEWAYS = (5, 6, 7, 8)
+# For a task that needs the time between the frames of a folder. It is Wan's.
+_FOLDER_FPS = 16.0
 
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    """A file by its path; or with `content`, one that is in memory and has that name in messages."""
+    """A file or a folder of frames by its path; or with `content`, a file in memory, with that name in messages."""
 
     name: str
     content: bytes | None = None
@@ -35,6 +39,10 @@ class Media:
     @property
     def is_image(self) -> bool:
         return Path(self.name).suffix.lower() in IMAGE_SUFFIXES
+
+    @property
+    def is_folder(self) -> bool:
+        return self.content is None and os.path.isdir(self.name)  # noqa: PTH112 (takes any name)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,10 +55,16 @@ class VideoInfo:
     width: int
     # Whether the frame rate is constant.
     is_steady: bool = True
+    # False for a folder of frames, whose `fps` is only assumed.
+    has_rate: bool = True
 
 
 def probe(media: Media) -> VideoInfo:
-    """Measure a video or an image, from its header where that is possible."""
+    """Measure a video, an image or a folder of frames, from a header where that is possible."""
+    if media.is_folder:
+        files = frame_files(media)
+        picture = _probe_image(Media(files[0]))
+        return VideoInfo(len(files), _FOLDER_FPS, picture.height, picture.width, has_rate=False)
     if media.is_image:
         return _probe_image(media)
     with _open_video(media) as (container, stream):
@@ -70,6 +84,20 @@ def probe(media: Media) -> VideoInfo:
             frames = len(timestamps)
         drift_frames = _largest_drift(timestamps) * float(stream.time_base) * fps
         return VideoInfo(frames, fps, height, width, is_steady=drift_frames < _ROUNDING_FRAMES)
+
+
+def frame_files(folder: Media) -> list[str]:
+    """The images directly in a folder, in the order of their names' numbers: 2.png comes before 10.png."""
+    with _errors_as_unreadable(folder):
+        entries = [file for file in Path(folder.name).iterdir() if not file.name.startswith(".")]
+        images = [file for file in entries if file.suffix.lower() in IMAGE_SUFFIXES]
+        if not images:
+            raise ValueError("it is a folder, and has no images to take as frames")
+    return [str(file) for file in sorted(images, key=_natural_order)]
+
+
+def _natural_order(file: Path) -> tuple[str, str]:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(32), file.name), file.name
 
 
 def _probe_image(media: Media) -> VideoInfo:
@@ -99,14 +127,23 @@ def _largest_drift(timestamps: list[int]) -> float:
 
 
 def read_frames(
-    media: Media, info: VideoInfo, positions: Sequence[float], size: tuple[int, int], *, by_number: bool = False
+    media: Media,
+    info: VideoInfo,
+    positions: Sequence[float],
+    size: tuple[int, int],
+    *,
+    by_number: bool = False,
+    background: str = "white",
 ) -> np.ndarray:
     """Decode frames as uint8 RGB of shape (T, *size, 3).
 
     A position is a time, measured in frames of the average length. With `by_number` it is a frame's number.
+    `background` shows where an image is transparent.
     """
+    if media.is_folder:
+        return _read_frame_files(media, info, positions, size, background)
     if media.is_image:
-        return np.stack([_read_image(media, size)] * len(positions))
+        return np.stack([_read_image(media, size, background)] * len(positions))
     pictures: dict[float, np.ndarray] = {}
     with _open_video(media) as (container, stream):
         # AVI stores no times of showing, and FFmpeg's guesses are out of order where there are B-frames.
@@ -118,6 +155,24 @@ def read_frames(
             picture = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="BICUBIC", threads=1)
             pictures[position] = np.rot90(picture, player.turns)
     return np.stack([pictures[position] for position in positions])
+
+
+def _read_frame_files(
+    folder: Media, info: VideoInfo, positions: Sequence[float], size: tuple[int, int], background: str
+) -> np.ndarray:
+    files = frame_files(folder)
+    if len(files) != info.frames:
+        raise UnreadableSample(f"{folder.name} has {len(files)} frames, and had {info.frames} when the run started.")
+    pictures = []
+    for position in positions:
+        frame = Media(files[min(len(files) - 1, int(position + _ROUNDING_FRAMES))])
+        sides = _probe_image(frame)
+        if (sides.height, sides.width) != (info.height, info.width):
+            raise UnreadableSample(
+                f"{frame.name} is {sides.width} x {sides.height}, and the first frame {info.width} x {info.height}."
+            )
+        pictures.append(_read_image(frame, size, background))
+    return np.stack(pictures)
 
 
 class _Player:
@@ -192,15 +247,14 @@ def _rotated(sides: tuple[int, int], quarter_turns: int) -> tuple[int, int]:
     return sides[::-1] if quarter_turns % 2 else sides
 
 
-def _read_image(media: Media, size: tuple[int, int]) -> np.ndarray:
+def _read_image(media: Media, size: tuple[int, int], background: str) -> np.ndarray:
     with _errors_as_unreadable(media), Image.open(media.name) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode == "F":
             raise ValueError("its values are floats, which have no agreed scale; save it in 8 or 16 bits")
         if image.mode.startswith("I"):
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        # What is transparent shows a white page.
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
         return np.asarray(image.convert("RGB").resize(size[::-1], Image.Resampling.BICUBIC))
 
 

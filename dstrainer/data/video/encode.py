@@ -1,4 +1,4 @@
-"""Write pixels as MP4 or GIF. Pixels are (3, T, H, W): uint8, or floats in [-1, 1]."""
+"""Write pixels as MP4, GIF or PNG. Pixels are (3, T, H, W): uint8, or floats in [-1, 1]."""
 
 import io
 from fractions import Fraction
@@ -28,16 +28,27 @@ def _frames(pixels: torch.Tensor) -> np.ndarray:
 def as_mp4(pixels: torch.Tensor, fps: float) -> bytes:
     frames = _frames(pixels)
     # yuv420p, which every player takes, needs even sides.
-    frames = np.pad(frames, [(0, 0), (0, frames.shape[1] % 2), (0, frames.shape[2] % 2), (0, 0)], "edge")
+    height, width = frames.shape[1:3]
+    padding = [(0, height % 2), (0, width % 2), (0, 0)]
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as container:
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "14"})
-        stream.height, stream.width = frames.shape[1:3]
+        stream.height = height + height % 2
+        stream.width = width + width % 2
         stream.pix_fmt = "yuv420p"
         stream.codec_context.thread_count = 1
+        # A frame at a time, since a long video is mapped from a file and must not be copied whole.
         for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.pad(frame, padding, "edge"), "rgb24")))
         container.mux(stream.encode())
+    return file.getvalue()
+
+
+def as_png(pixels: torch.Tensor) -> bytes:
+    """For a clip of one frame."""
+    (frame,) = _frames(pixels)
+    file = io.BytesIO()
+    Image.fromarray(frame).save(file, "PNG")
     return file.getvalue()
 
 

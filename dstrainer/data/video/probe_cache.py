@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import stat
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
@@ -11,8 +12,8 @@ from pathlib import Path
 import xxhash
 from tqdm import tqdm
 
-from dstrainer.data.video.decode import Media, VideoInfo, probe
-from dstrainer.data.video.manifest import VIDEO_SUFFIXES
+from dstrainer.data.video.decode import Media, VideoInfo, frame_files, probe
+from dstrainer.data.video.rows import VIDEO_SUFFIXES
 from dstrainer.errors import UnreadableSample
 from dstrainer.utils.disk_cache import cache_get, cache_lock, cache_path, cache_put
 
@@ -52,7 +53,15 @@ def content_digest(path: str) -> str:
 
 
 def probe_file(path: str) -> ProbedFile:
-    return ProbedFile(path, probe(Media(path)), content_digest(path))
+    media = Media(path)
+    info = probe(media)
+    if not media.is_folder:
+        return ProbedFile(path, info, content_digest(path))
+    return ProbedFile(path, info, _joined_digest(map(content_digest, frame_files(media))))
+
+
+def _joined_digest(parts: Iterable[str]) -> str:
+    return xxhash.xxh3_64_hexdigest(os.fsencode("\n".join(parts)))
 
 
 def probe_files(data_set: Path, paths: Iterable[str]) -> dict[str, ProbedFile | UnreadableSample]:
@@ -94,10 +103,12 @@ def _probe_or_error(path: str) -> ProbedFile | UnreadableSample:
 
 
 def _stamp(path: str) -> str:
-    """A string that changes whenever the file does."""
+    """A string that changes whenever the file does, or one of the folder's frames."""
     try:
         status = os.stat(path)  # noqa: PTH116 (twice as fast)
-    except OSError:
+        if stat.S_ISDIR(status.st_mode):
+            return _joined_digest(f"{frame} {_stamp(frame)}" for frame in frame_files(Media(path)))
+    except (OSError, UnreadableSample):
         return ""
     # A copy can keep the time of modification, but not that of the inode's change.
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

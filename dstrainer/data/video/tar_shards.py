@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from dstrainer.data.video.decode import Media
-from dstrainer.data.video.manifest import VIDEO_SUFFIXES
+from dstrainer.data.video.rows import VIDEO_SUFFIXES
 from dstrainer.errors import UnreadableSample, UserError
 from dstrainer.utils.disk_cache import cache_get, cache_lock, cache_path, cache_put
 

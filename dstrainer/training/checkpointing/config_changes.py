@@ -81,6 +81,8 @@ def _where_recorded(changes: Iterator[Change]) -> list[Change]:
 
 def _limited_to(old: Any, new: Any) -> Any:
     """The new options, without the keys that the old ones lack. A new network's options stay."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return list(map(_limited_to, old, new))
     if not (old and isinstance(old, Mapping) and isinstance(new, Mapping)):
         return new
     limited = {}
