@@ -5,7 +5,7 @@ or a file that has been replaced, can never bring back a wrong value.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -43,6 +43,12 @@ def loses_bits(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """
     are_plain = all(dtype.is_floating_point and dtype.itemsize > 1 for dtype in (wide, narrow))
     return are_plain and narrow.itemsize == 2 and wide != narrow
+
+
+def mark_rounded(parameters: Iterable[torch.Tensor]) -> None:
+    """Tell a plan that these parameters without values would have an Original, and so be stored in fp32."""
+    for parameter in parameters:
+        setattr(parameter, ATTRIBUTE, None)
 
 
 def unround(live: torch.Tensor, original: torch.Tensor, precision: torch.dtype) -> torch.Tensor:

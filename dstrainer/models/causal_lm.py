@@ -26,6 +26,7 @@ from transformers.utils import cached_file
 
 from dstrainer.api.task import BuildContext
 from dstrainer.checkpoint.formats.hf_files import CONFIG, json_bytes, read_object, read_small_file
+from dstrainer.checkpoint.originals import loses_bits, mark_rounded
 from dstrainer.errors import UserError
 from dstrainer.models.dropped_tensors import dropped_tensors
 from dstrainer.models.multimodal import freeze_towers, is_in_tower, is_multimodal
@@ -120,6 +121,8 @@ class PretrainedLM:
         if context.shapes_only:
             model = self.build_without_weights(context.dtype)
             quantization.mark_without_weights(model)
+            if isinstance(self.config.dtype, torch.dtype) and loses_bits(self.config.dtype, context.dtype):
+                mark_rounded(model.parameters())
             return model
         options = quantization.loading_options(context.dtype, context.device)
         with context.loading():

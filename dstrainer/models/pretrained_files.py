@@ -9,55 +9,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 import xxhash
 from safetensors import SafetensorError
 
 from dstrainer.checkpoint.formats.hf_files import CONFIG, parse_object, read_small_file, read_weight_map
-from dstrainer.checkpoint.formats.plain_weights import open_weights
-from dstrainer.checkpoint.originals import Original
-from dstrainer.checkpoint.source import Source
 from dstrainer.errors import UserError
-from dstrainer.tensors.keys import split_key
-from dstrainer.tensors.raw_bytes import as_bytes
+from dstrainer.models.weights import Weights
 
 PIPELINE_INDEX = "model_index.json"
 _WEIGHT_FILE_STEMS = ("diffusion_pytorch_model", "model")
-_DIGESTED_ELEMENTS = 1 << 14
-
-
-class Weights:
-    """The tensors of some safetensors files, read one at a time."""
-
-    def __init__(self, files: list[Path]) -> None:
-        # For each tensor's name, its file and its key there.
-        self._locations: dict[str, tuple[Source, str]] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        for file in files:
-            source = open_weights(file)
-            if not source:
-                continue
-            for key, info in source.tensors.items():
-                _, name = split_key(key)
-                self._locations[name] = (source, key)
-                self.shapes[name] = info.shape
-
-    def read(self, name: str) -> torch.Tensor:
-        source, key = self._locations[name]
-        return source.read(key, 0, source.tensors[key].numel).view(self.shapes[name])
-
-    def original(self, name: str) -> Original:
-        """A handle from which the tensor can be read again in its stored precision."""
-        return Original.in_source(*self._locations[name])
-
-    def digest(self) -> str:
-        """Hash the start of every tensor, which reads no gigabytes and does not depend on the sharding."""
-        digest = xxhash.xxh3_64()
-        for name, (source, key) in sorted(self._locations.items()):
-            elements = min(source.tensors[key].numel, _DIGESTED_ELEMENTS)
-            digest.update(f"{name}{self.shapes[name]}".encode())
-            digest.update(as_bytes(source.read(key, 0, elements)))
-        return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -90,11 +50,21 @@ class Component:
     def has(self, name: str) -> bool:
         return (self.folder(name) / name).is_file()
 
+    @property
+    def _path(self) -> Path:
+        return Path(os.path.expanduser(self.repository))  # noqa: PTH111 (Path's method raises for an unknown user)
+
+    def local_file(self) -> Path | None:
+        """The single file that the option names, if it names one."""
+        return self._path if self._path.is_file() else None
+
     def local_folder(self) -> Path | None:
         """The folder on this machine, or None for a name on the hub. Anything else is refused."""
-        path = Path(os.path.expanduser(self.repository))  # noqa: PTH111 (Path's method raises for an unknown user)
+        path = self._path
         if path.is_dir():
             return path / self.subfolder
+        if not path.exists() and path.suffix in (".safetensors", ".pth"):
+            raise UserError(f"{self.option} {self.repository} does not exist. Give the file's path on this machine.")
         if path.exists() or self.repository.startswith(("/", ".", "~")) or self.repository.count("/") > 1:
             raise UserError(f"{self} is not a folder. Give the model's folder, or its name on the hub.")
         return None
@@ -171,7 +141,14 @@ class Component:
         return [folder / name for name in names]
 
     def weights(self) -> Weights:
-        return Weights(self.weight_files())
+        return Weights.in_files(self.weight_files())
+
+    def local_weights(self) -> Weights | None:
+        """For a plan, which downloads no weights and needs none."""
+        try:
+            return self.weights() if self._path.exists() else None
+        except UserError:
+            return None
 
     @cached_property
     def digest(self) -> str:

@@ -14,6 +14,7 @@ from transformers.quantizers import AutoHfQuantizer
 from dstrainer.errors import UserError
 from dstrainer.models.fused_experts import fused_experts
 from dstrainer.models.pretrained_files import Component
+from dstrainer.models.quantized_linear import NF4_BLOCK, release_files
 from dstrainer.tensors.quantized import ZERO3_REFUSAL, QuantizedWeight, mark_quantized, quantized_weights
 
 logger = logging.getLogger(__name__)
@@ -26,8 +27,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 # Formats whose kernels are for inference, and that transformers can turn into plain weights as it loads them.
 _DEQUANTIZED_METHODS = ("mxfp4", "fp8", "compressed-tensors")
 _FP32 = 4
-# The 4-bit elements that share a scale, and the 8-bit scales that share one in turn.
-_BLOCK = 64
+# The 8-bit scales of 4-bit weights that share one in turn.
 _SCALE_BLOCK = 256
 
 
@@ -101,7 +101,7 @@ class Quantization:
             mark_quantized(model, {name: _describe(layer) for name, layer in layers.items()})
             self._warn_of_fused_experts(model)
             if not self._stored:
-                _release_files(model)
+                release_files(model)
 
     def mark_without_weights(self, model: Any) -> None:
         """Mark the layers that loading would quantize. They stay plain, so that a plan can trace them."""
@@ -159,7 +159,7 @@ def _describe(layer: Any) -> QuantizedWeight:
     numel = math.prod(shape)
     if not _is_4bit(layer):
         return QuantizedWeight(shape, numel + _FP32 * layer.out_features)
-    blocks = math.ceil(numel / _BLOCK)
+    blocks = math.ceil(numel / NF4_BLOCK)
     scale_bytes = _FP32 * blocks
     if layer.weight.compress_statistics:
         scale_bytes = blocks + _FP32 * math.ceil(blocks / _SCALE_BLOCK)
@@ -179,13 +179,6 @@ def _prepare_layer(layer: Any, dtype: torch.dtype) -> None:
     layer.quant_storage = torch.uint8
     # On such a CPU the first validation would repack the weight for a kernel that has no backward pass.
     layer.support_avx512bf16_for_cpu = False
-
-
-def _release_files(model: nn.Module) -> None:
-    """Copy the host tensors that stayed plain. As views of the files, they keep all that has been read resident."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.is_cpu and tensor.is_floating_point():
-            tensor.data = tensor.data.clone()
 
 
 def _release_input(layer: nn.Module, inputs: Any, output: torch.Tensor) -> None:

@@ -1,7 +1,7 @@
 """The mark by which a loader tells the engine and the plan that a network's weights come quantized.
 
-A marked layer's weight is in no checkpoint. Its bytes mean nothing without scales that are no tensors of the module,
-and the loader makes both again at each start.
+A marked layer's weight is in no checkpoint. Its bytes mean nothing without its scales, and the loader makes both again
+at each start.
 """
 
 from collections.abc import Iterable, Mapping
@@ -12,6 +12,7 @@ from torch import nn
 from dstrainer.errors import UserError
 
 _MARK = "dstrainer_quantized"
+_UNSHARDABLE = "dstrainer_unshardable"
 
 ZERO3_REFUSAL = (
     "ZeRO-3 cannot load a quantized model into shards. Use --deepspeed zero2 or zero2_offload, which keep it whole on "
@@ -28,10 +29,15 @@ class QuantizedWeight:
 
 
 def mark_quantized(network: nn.Module, layers: Mapping[str, QuantizedWeight]) -> None:
-    """Note which layers keep their `weight` quantized. There are none if loading has dequantized the network."""
-    setattr(network, _MARK, None)
+    """Mark a network that transformers has quantized, or dequantized to no such layers. Neither can be sharded."""
+    setattr(network, _UNSHARDABLE, True)
     for name, weight in layers.items():
-        setattr(network.get_submodule(name), _MARK, weight)
+        mark_layer(network.get_submodule(name), weight)
+
+
+def mark_layer(layer: nn.Module, weight: QuantizedWeight) -> None:
+    """Note that the layer keeps its `weight` quantized."""
+    setattr(layer, _MARK, weight)
 
 
 def quantized_weights(root: nn.Module) -> dict[nn.Parameter, QuantizedWeight]:
@@ -44,7 +50,7 @@ def quantized_weights(root: nn.Module) -> dict[nn.Parameter, QuantizedWeight]:
 
 def can_shard(networks: Iterable[nn.Module]) -> bool:
     """Whether ZeRO-3 can load the networks."""
-    return not any(_MARK in vars(module) for module in nn.ModuleList(networks).modules())
+    return not any(_UNSHARDABLE in vars(module) for module in nn.ModuleList(networks).modules())
 
 
 def require_layout_for(networks: Iterable[nn.Module], stage: int) -> None:

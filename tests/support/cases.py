@@ -62,6 +62,9 @@ def train_all(world_size, cases, scratch, *, device="cpu", **env):
     assert set(outcomes) <= {"finished", "stopped"}, outcomes
 
 
+DIFFUSERS_LORA = "pytorch_lora_weights.safetensors"
+
+
 @dataclass
 class RunLog:
     folder: Path
@@ -90,7 +93,8 @@ class RunLog:
     def weights(self, name="final"):
         from safetensors.torch import load_file
 
-        (file,) = (self.folder / name).glob("*.safetensors")
+        # That one is a second spelling of an adapter.
+        (file,) = set((self.folder / name).glob("*.safetensors")) - {self.folder / name / DIFFUSERS_LORA}
         return load_file(file)
 
 

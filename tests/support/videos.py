@@ -1,5 +1,7 @@
 """Video files whose frames can be told apart, and video tasks outside a run."""
 
+import json
+import shutil
 from fractions import Fraction
 from pathlib import Path
 
@@ -59,6 +61,30 @@ def wan_options(demo, style="wan", **options):
         | sizes
         | options
     )
+
+
+def changed_copy(model, folder, changes):
+    """The pipeline without its weights, and with these values in its JSON files."""
+    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    for name, values in changes.items():
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | values))
+    return folder
+
+
+def published_wan(demo, name, folder):
+    """Wan's "14b" or "5b" at the published sizes, without any weights."""
+    style, layers, heads, ffn, vae = {
+        "14b": ("wan", 40, 40, 13824, {"base_dim": 96, "decoder_base_dim": 96}),
+        "5b": ("wan-2.2", 30, 24, 14336, {"base_dim": 160, "decoder_base_dim": 256}),
+    }[name]
+    transformer = {"num_layers": layers, "num_attention_heads": heads, "attention_head_dim": 128, "ffn_dim": ffn}
+    umt5 = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
+    configs = {
+        "transformer/config.json": transformer | {"text_dim": 4096, "freq_dim": 256, "rope_max_seq_len": 1024},
+        "vae/config.json": vae | {"num_res_blocks": 2},
+        "text_encoder/config.json": umt5,
+    }
+    return changed_copy(demo / style, folder, configs)
 
 
 def as_run(task, options, **others):

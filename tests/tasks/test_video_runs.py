@@ -18,7 +18,7 @@ from dstrainer.cli import main
 from dstrainer.models.wan import denoiser
 from planning import plan_of
 from probes import assert_took_up_and_moved_on, probe
-from videos import as_run, frames_in, numbered, wan_options, write_video
+from videos import as_run, frames_in, numbered, published_wan, wan_options, write_video
 
 STYLES = ["wan", "wan-2.2"]
 TASKS = ["VideoFlow", "UnifiedVideoFlow", "LatentUpsampler"]
@@ -190,14 +190,7 @@ def test_an_upsampler_of_another_scale_gives_the_tensors_that_fit(demo, runs, tm
 
 @pytest.fixture(scope="module")
 def wan_5b(demo, tmp_path_factory):
-    """The real shape, without any weights."""
-    folder = shutil.copytree(
-        demo / "wan-2.2", tmp_path_factory.mktemp("5b") / "wan", ignore=shutil.ignore_patterns("*.safetensors")
-    )
-    real = {"num_layers": 30, "num_attention_heads": 24, "attention_head_dim": 128, "ffn_dim": 14336, "text_dim": 4096}
-    config = folder / "transformer" / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | real | {"freq_dim": 256, "rope_max_seq_len": 1024}))
-    return folder
+    return published_wan(demo, "5b", tmp_path_factory.mktemp("5b") / "wan")
 
 
 @pytest.mark.parametrize(("recipe", "billions"), [("video_flow_5b", 5.0), ("unified", 5.01), ("upsampler", 0.49)])

@@ -64,6 +64,7 @@ class MotionExtractor(_DinoNetwork):
         codes: int,
         code_size: int,
         pretrained: nn.Module | None = None,
+        code_norm: bool = False,
     ) -> None:
         super().__init__(dino_config, pretrained)
         self.input = nn.Linear(dino_config["hidden_size"], width)
@@ -71,6 +72,7 @@ class MotionExtractor(_DinoNetwork):
         self.blocks = Blocks(ExtractorBlock(width, heads) for _ in range(depth))
         self.output_norm = nn.LayerNorm(width)
         self.output = nn.Linear(width, code_size)
+        self.output_rms_norm = nn.RMSNorm(code_size, eps=1e-6) if code_norm else nn.Identity()
 
     def forward(self, clips: torch.Tensor) -> torch.Tensor:
         batch, frames = clips.shape[:2]
@@ -88,7 +90,7 @@ class MotionExtractor(_DinoNetwork):
         positions = torch.cat([query_positions, patch_positions])
         tokens = add_position_embedding(torch.cat([queries, patches.reshape(batch, -1, width)], dim=1), positions)
         tokens = self.blocks(tokens, rotary_embedding(positions, width // self.config.heads))
-        return self.output(self.output_norm(tokens[:, :codes]))
+        return self.output_rms_norm(self.output(self.output_norm(tokens[:, :codes])))
 
 
 class FrameGenerator(_DinoNetwork):

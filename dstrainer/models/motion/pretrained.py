@@ -14,7 +14,7 @@ from dstrainer.models.video.encoders import FrozenEncoder
 
 
 def load_dino(component: Component, context: BuildContext, trained_blocks: int) -> Any:
-    """Load a DINOv2 that is frozen but for its last `trained_blocks` blocks."""
+    """Load a DINOv2, with or without registers, that is frozen but for its last `trained_blocks` blocks."""
     from transformers import AutoConfig, AutoModel
 
     if not str(component.config.get("model_type")).startswith("dinov2"):
@@ -30,33 +30,49 @@ def load_dino(component: Component, context: BuildContext, trained_blocks: int) 
 
 
 class ImageAutoencoder(FrozenEncoder):
-    """diffusers' AutoencoderKL, between frames (N, 3, H, W) in [-1, 1] and latents of about unit variance."""
+    """An AutoencoderKL or AutoencoderTiny, between frames (N, 3, H, W) in [-1, 1] and latents of variance near 1."""
 
     def __init__(self, component: Component) -> None:
         super().__init__(component)
-        config = component.config_of("AutoencoderKL")
+        config = component.config
+        self._class_name = str(config.get("_class_name", "no model of diffusers"))
+        if self._class_name == "AutoencoderKL":
+            levels = config["block_out_channels"]
+            self._scale = config.get("scaling_factor", 0.18215)
+        elif self._class_name == "AutoencoderTiny":
+            levels = config["encoder_block_out_channels"]
+            self._scale = config.get("scaling_factor", 1.0)
+        else:
+            raise UserError(f"{component} holds {self._class_name}. Give one with AutoencoderKL or AutoencoderTiny.")
         self.channels: int = config["latent_channels"]
-        self.stride: int = 2 ** (len(config["block_out_channels"]) - 1)
+        self.stride: int = 2 ** (len(levels) - 1)
         self._shift = config.get("shift_factor") or 0.0
-        self._scale = config.get("scaling_factor", 0.18215)
+
+    @property
+    def _model_class(self) -> Any:
+        import diffusers
+
+        return getattr(diffusers, self._class_name)
 
     def load(self, device: torch.device) -> nn.Module:
-        from diffusers import AutoencoderKL
-
         # diffusers' own loader, since the published weights have the tensor names of an older version.
         folder = self.component.weight_files()[0].parent
         with self.component.loading("weights"):
-            return AutoencoderKL.from_pretrained(folder)
+            return self._model_class.from_pretrained(folder)
 
     def build_from_config(self) -> nn.Module:
-        from diffusers import AutoencoderKL
-
-        return AutoencoderKL.from_config(self.component.config)
+        return self._model_class.from_config(self.component.config)
 
     @torch.no_grad()
     def encode_each(self, inputs: Sequence[Tensor], device: torch.device) -> list[Tensor]:
         with self.on(device) as vae:
-            return [(vae.encode(frames).latent_dist.mode() - self._shift) * self._scale for frames in inputs]
+            return [self._encode(vae, frames) for frames in inputs]
+
+    def _encode(self, vae: Any, frames: Tensor) -> Tensor:
+        encoded = vae.encode(frames)
+        # The tiny one has no posterior.
+        latents = encoded.latents if self._class_name == "AutoencoderTiny" else encoded.latent_dist.mode()
+        return (latents - self._shift) * self._scale
 
     def decode(self, latents: Tensor) -> Tensor:
         with self.on(latents.device) as vae:

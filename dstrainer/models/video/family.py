@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dstrainer.api.task import BuildContext
 from dstrainer.data.video.clip_sampler import Clip
+from dstrainer.errors import UserError
 from dstrainer.models.pretrained_files import Component
 from dstrainer.models.video.cached_encoding import CachedEncoders
 from dstrainer.models.video.encoders import FrozenEncoder
@@ -70,8 +71,12 @@ class Family(ABC):
     transformer_class: ClassVar[str]
     # A regular expression for the whole names of the modules that a LoRA adapts by default.
     lora_targets: ClassVar[str]
+    # Whether some of its models share the times between two transformers.
+    may_have_experts: ClassVar[bool] = False
 
     def __init__(self, options: ModelOptions) -> None:
+        if options.expert and not self.may_have_experts:
+            raise UserError(f"--task.expert needs Wan 2.2 A14B, and {options.pipeline} is {self.name}. Leave it out.")
         self.options = options
 
     @cached_property
@@ -101,6 +106,15 @@ class Family(ABC):
     @abstractmethod
     def denoiser(self, conditioning: Conditioning) -> Denoiser:
         """Raises a UserError for a conditioning that the family does not have."""
+
+    @property
+    def time_range(self) -> tuple[float, float] | None:
+        """The times for which `transformer` is responsible, if it is one of two experts."""
+        return None
+
+    def other_expert(self, conditioning: Conditioning) -> Denoiser | None:
+        """The denoiser for the times outside `time_range`, which only samples need."""
+        return None
 
     def check_frames(self, num_frames: int) -> None:  # noqa: B027 (most families take any that the VAE takes)
         """Raise a UserError unless the transformer takes clips of this length."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal
 
+from dstrainer.errors import UserError
 from dstrainer.models.pretrained_files import Component
 
 
@@ -18,6 +19,7 @@ class ModelOptions:
     transformer: str | None = None
     text_encoder: str | None = None
     expert: Literal["high", "low"] | None = None
+    other_expert: str | None = None
     text_length: int = 512
     offload_encoders: bool = False
     vae_batch_size: int = 1
@@ -32,7 +34,13 @@ class ModelOptions:
 
     @cached_property
     def pipeline(self) -> Component:
-        return Component(self.model, "--task.model", revision=self.revision, variant=self.variant)
+        pipeline = Component(self.model, "--task.model", revision=self.revision, variant=self.variant)
+        if pipeline.local_file():
+            raise UserError(
+                f"{pipeline} is a single file. Give it as --task.transformer, and as --task.model the folder or hub "
+                "name of the model that it comes from, which has the tokenizer."
+            )
+        return pipeline
 
     def part(self, name: Literal["vae", "transformer", "text_encoder"]) -> Component:
         """That part of a pipeline in diffusers' layout, or what the option of its name gives in its place."""

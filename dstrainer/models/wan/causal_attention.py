@@ -10,7 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from dstrainer.models.wan.causal_options import Causal
 
-# One layer's rotated keys and its values by latent frame, each (batch, heads, tokens, width).
+# One layer's keys and values by latent frame, each (batch, heads, tokens, width). The keys are rotated, unless
+# positions follow the window.
 KeyValueCache = Mapping[int, tuple[Tensor, Tensor]]
 
 
@@ -24,6 +25,7 @@ class AttentionContext:
 
     causal: Causal
     frames: range
+    # Each (1, 1, tokens, width / 2): for `frames`, or for the window if positions follow it.
     cos: Tensor
     sin: Tensor
     past: KeyValueCache
@@ -38,9 +40,12 @@ class ChunkedAttention:
         query = attention.norm_q(attention.to_q(hidden)).unflatten(2, (attention.heads, -1))
         key = attention.norm_k(attention.to_k(hidden)).unflatten(2, (attention.heads, -1))
         value = attention.to_v(hidden).unflatten(2, (attention.heads, -1))
-        query = _apply_rotary(query, context).transpose(1, 2)
-        key = _apply_rotary(key, context).transpose(1, 2)
+        query = query.transpose(1, 2)
+        key = key.transpose(1, 2)
         value = value.transpose(1, 2)
+        if not context.causal.positions_follow_window:
+            query = _apply_rotary(query, context)
+            key = _apply_rotary(key, context)
         if context.causal.enabled:
             output = _attend_by_chunk(query, key, value, context)
         else:
@@ -49,9 +54,11 @@ class ChunkedAttention:
         return attention.to_out[1](attention.to_out[0](output))
 
 
-def _apply_rotary(heads: Tensor, context: AttentionContext) -> Tensor:
+def _apply_rotary(heads: Tensor, context: AttentionContext, first_token: int = 0) -> Tensor:
+    cos = context.cos.narrow(2, first_token, heads.shape[2])
+    sin = context.sin.narrow(2, first_token, heads.shape[2])
     even, odd = heads.unflatten(-1, (-1, 2)).unbind(-1)
-    rotated = torch.stack([even * context.cos - odd * context.sin, even * context.sin + odd * context.cos], dim=-1)
+    rotated = torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1)
     return rotated.flatten(-2).type_as(heads)
 
 
@@ -67,6 +74,15 @@ def _attend_by_chunk(query: Tensor, key: Tensor, value: Tensor, context: Attenti
     outputs = []
     for chunk, queries in zip(chunks, query.split(tokens_per_frame * causal.chunk, 2), strict=True):
         visible_frames = [*causal.past_of(chunk.start), *chunk]
-        keys, values = zip(*(cache[frame] for frame in visible_frames), strict=True)
-        outputs.append(scaled_dot_product_attention(queries, torch.cat(keys, 2), torch.cat(values, 2)))
+        outputs.append(_attend(queries, [cache[frame] for frame in visible_frames], context))
     return torch.cat(outputs, 2)
+
+
+def _attend(query: Tensor, window: list[tuple[Tensor, Tensor]], context: AttentionContext) -> Tensor:
+    """Attend from a chunk to the frames of its window, of which its own are the last."""
+    keys, values = zip(*window, strict=True)
+    key = torch.cat(keys, 2)
+    if context.causal.positions_follow_window:
+        query = _apply_rotary(query, context, key.shape[2] - query.shape[2])
+        key = _apply_rotary(key, context)
+    return scaled_dot_product_attention(query, key, torch.cat(values, 2))

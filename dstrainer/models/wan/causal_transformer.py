@@ -71,6 +71,7 @@ class DistilledWan(WanTransformer3DModel):
         audio: Tensor | None = None,
         context: CausalContext | None = None,
         *,
+        image: Tensor | None = None,
         halfway: bool = False,
     ) -> Tensor:
         """The velocity in fp32, or with `halfway` the tokens after half of the blocks. `t` is (B) or (B, T)."""
@@ -80,14 +81,13 @@ class DistilledWan(WanTransformer3DModel):
         tokens = as_tokens(grid)
         tokens_per_frame = grid.shape[3] * grid.shape[4]
         frames = range(context.first_frame, context.first_frame + grid.shape[2])
+        cos, sin = self._rotary_table(x, frames, context.causal)
 
-        # The rotary table starts at frame 0, so it is made for the clip so far and then cut.
-        cos, sin = self.rope(x[:, :, :1].expand(-1, -1, frames.stop, -1, -1))
-        first_token = frames.start * tokens_per_frame
-        cos = cos[:, first_token:, ..., 0::2]
-        sin = sin[:, first_token:, ..., 1::2]
-
-        time, modulation, text, _ = self.condition_embedder(1000 * t.flatten(), prompt.to(dtype))
+        # A network without CLIP's input, such as a small critic, sees the first frame in its channels alone.
+        image = image.to(dtype) if image is not None and self.config.image_dim else None
+        time, modulation, text, image = self.condition_embedder(1000 * t.flatten(), prompt.to(dtype), image)
+        if image is not None:
+            text = torch.cat([image, text], dim=1)
         modulation = modulation.unflatten(1, (6, -1))
         if t.dim() == 2:
             time = time.unflatten(0, t.shape).repeat_interleave(tokens_per_frame, 1)
@@ -107,3 +107,11 @@ class DistilledWan(WanTransformer3DModel):
             return tokens
         patches = project_output(self, self.norm_out(tokens.float()), time)
         return unpatchify(patches, grid.shape[2:], self.config.patch_size).float()
+
+    def _rotary_table(self, x: Tensor, frames: range, causal: Causal) -> tuple[Tensor, Tensor]:
+        """The `cos` and `sin` of an AttentionContext."""
+        positions = range(min(causal.window, frames.stop)) if causal.positions_follow_window else frames
+        # Wan's table starts at position 0, so it is made up to the last one and then cut.
+        cos, sin = self.rope(x[:, :, :1].expand(-1, -1, positions.stop, -1, -1))
+        first_token = positions.start * cos.shape[1] // positions.stop
+        return cos[:, first_token:, :, 0::2].transpose(1, 2), sin[:, first_token:, :, 1::2].transpose(1, 2)

@@ -19,6 +19,7 @@ from dstrainer.models.video.family import Conditioning, Denoiser
 from dstrainer.models.video.options import ModelOptions
 from dstrainer.models.video.vae import Vae
 from dstrainer.models.wan.encoders import ImageEncoder
+from dstrainer.models.wan.vae_files import CHANNELS_2_2
 
 # Wan's transformer takes its time on this scale.
 _TIMESTEPS = 1000
@@ -36,22 +37,34 @@ class WanDenoiser(Denoiser):
         """Whether the first frame's clean latent stands in for its noisy one, as in Wan 2.2 5B."""
         if self.conditioning.kind != "first_frame":
             return False
-        return bool(self.options.pipeline.read_json(PIPELINE_INDEX).get("expand_timesteps"))
+        pipeline = self.options.pipeline
+        if self.options.transformer or not pipeline.has(PIPELINE_INDEX):
+            # Only diffusers' pipelines state it. The 5B is the one model on this VAE.
+            return self.vae.channels == CHANNELS_2_2
+        return bool(pipeline.read_json(PIPELINE_INDEX).get("expand_timesteps"))
 
     @property
-    def _masked_frames(self) -> int:
-        """The number of frames that are shown through a mask and a latent on further channels."""
-        if self.conditioning.kind == "leading_frames":
-            return self.conditioning.frames
-        if self.conditioning.kind == "first_frame" and not self._replaces_first_latent:
-            return 1
-        return 0
+    def _has_mask(self) -> bool:
+        """Whether frames are shown through a mask and a latent on further channels."""
+        return self.conditioning.kind not in ("text", "control") and not self._replaces_first_latent
 
     @property
-    def _input_channels(self) -> int:
+    def _shows_last_frame(self) -> bool:
+        return self.conditioning.kind == "first_last_frame"
+
+    def _shown_frames(self, num_frames: int) -> Tensor:
+        """Which of a clip's frames the model is shown. Never all: a still image is learned from its text."""
+        leading = self.conditioning.frames if self.conditioning.kind == "leading_frames" else 1
+        shown = torch.arange(num_frames) < min(leading, num_frames - 1)
+        if self._shows_last_frame and num_frames > 1:
+            shown[-1] = True
+        return shown
+
+    @property
+    def input_channels(self) -> int:
         """The noisy latents' channels, and those of the mask and the condition."""
         vae = self.vae
-        if self._masked_frames:
+        if self._has_mask:
             return vae.channels + vae.temporal_stride + vae.channels
         if self.conditioning.kind == "control":
             return 2 * vae.channels
@@ -68,12 +81,15 @@ class WanDenoiser(Denoiser):
         from diffusers import WanTransformer3DModel
 
         stored = self.files.config["in_channels"]
-        needed = self._input_channels
-        if stored not in (self.vae.channels, needed) or (self._image_encoder and not self._masked_frames):
+        needed = self.input_channels
+        if stored not in (self.vae.channels, needed) or (self._image_encoder and not self._has_mask):
             raise UserError(
                 f"{self.files} takes {stored} channels, and --task.conditioning {self.conditioning.kind} gives "
                 f"{needed}. Choose the conditioning that it was trained with."
             )
+        if self._image_encoder and bool(self.files.config.get("pos_embed_seq_len")) != self._shows_last_frame:
+            own = "first_frame" if self._shows_last_frame else "first_last_frame"
+            raise UserError(f"{self.files} takes CLIP's features for --task.conditioning {own}. Choose that.")
         length = self.options.text_length
         require(not self._image_encoder or length == 512, "task.text_length", length, "512 with CLIP")
         changes = {"in_channels": needed, "out_channels": self.vae.channels}
@@ -91,19 +107,34 @@ class WanDenoiser(Denoiser):
         conditions = {}
         if self.conditioning.kind == "control":
             conditions["condition"] = encoders.latents_of(clip, list(clip.files)[-1])
-        if frames := self._masked_frames:
-            shown = (torch.arange(len(clip.positions)) < frames)[:, None, None]
-            conditions["condition"] = encoders.latents_of(clip, shown=shown, how=frames)
+        if self._has_mask:
+            shown = self._shown_frames(len(clip.positions))
+            how = "first and last" if shown[-1] else int(shown.sum())
+            conditions["condition"] = encoders.latents_of(clip, shown=shown[:, None, None], how=how)
         if self._image_encoder:
-            conditions["image"] = encoders.cached_or_pending("image", clip.key(), lambda: clip.pixels()[:, 0])
+            conditions |= self._image_features(clip, encoders)
         return conditions
+
+    def _image_features(self, clip: Clip, encoders: CachedEncoders) -> dict[str, Any]:
+        if len(clip.positions) == 1:
+            return dict.fromkeys(self._image_names, encoders.cached_or_pending("image", "grey", _grey_image))
+        features = {"image": encoders.cached_or_pending("image", clip.key(), lambda: clip.pixels()[:, 0])}
+        if self._shows_last_frame:
+            key = (clip.key(), "last")
+            features["last_image"] = encoders.cached_or_pending("image", key, lambda: clip.pixels()[:, -1])
+        return features
+
+    @property
+    def _image_names(self) -> list[str]:
+        """The inputs that hold CLIP's features."""
+        return ["image", "last_image"] if self._shows_last_frame else ["image"]
 
     def zero_conditions(self, latents: Tensor) -> dict[str, Tensor]:
         conditions = {}
-        if self._masked_frames or self.conditioning.kind == "control":
+        if self._has_mask or self.conditioning.kind == "control":
             conditions["condition"] = torch.zeros_like(latents)
         if self._image_encoder:
-            conditions["image"] = torch.zeros(self._image_encoder.feature_shape)
+            conditions |= dict.fromkeys(self._image_names, torch.zeros(self._image_encoder.feature_shape))
         return conditions
 
     def given_frames(self, latent_frames: int) -> int:
@@ -118,20 +149,31 @@ class WanDenoiser(Denoiser):
             # That frame is clean, so its time is 0.
             t = t[:, None] * (torch.arange(x_t.shape[2], device=t.device) > 0)
         channels = [x_t]
-        if self._masked_frames:
-            channels.append(self._frame_mask(x_t))
         if "condition" in inputs:
-            channels.append(inputs["condition"])
-        return _predict(transformer, torch.cat(channels, dim=1), t, prompt, inputs.get("image"))
+            channels.append(self.condition_channels(inputs["condition"]))
+        images = None
+        if self._image_encoder:
+            # The transformer joins each two neighbours in the batch to one sample's first and last image.
+            images = torch.stack([inputs[name] for name in self._image_names], dim=1).flatten(0, 1)
+        return _predict(transformer, torch.cat(channels, dim=1), t, prompt, images)
+
+    def condition_channels(self, condition: Tensor) -> Tensor:
+        """What follows the noisy latents' channels: the mask, if there is one, and the condition's latents."""
+        return torch.cat([self._frame_mask(condition), condition], dim=1) if self._has_mask else condition
 
     def _frame_mask(self, latents: Tensor) -> Tensor:
         """Mark the shown frames, with one channel for each frame of a latent frame. The first holds only frame 0."""
         stride = self.vae.temporal_stride
         batch_size, _, latent_frames, height, width = latents.shape
-        frames = torch.arange(stride * latent_frames, device=latents.device) - stride + 1
-        by_channel = frames.view(-1, stride).T
-        is_shown = by_channel < self._masked_frames
-        return is_shown.float()[None, :, :, None, None].expand(batch_size, -1, -1, height, width)
+        shown = self._shown_frames(stride * (latent_frames - 1) + 1)
+        by_channel = torch.cat([shown[:1].repeat(stride - 1), shown]).view(-1, stride).T
+        mask = by_channel.to(latents.device, torch.float32)
+        return mask[None, :, :, None, None].expand(batch_size, -1, -1, height, width)
+
+
+def _grey_image() -> Tensor:
+    """What CLIP sees where no frame is shown. The VAE sees the same."""
+    return torch.full((3, 16, 16), 128, dtype=torch.uint8)
 
 
 def _predict(transformer: Any, x: Tensor, t: Tensor, text: Tensor, image: Tensor | None) -> Tensor:

@@ -8,23 +8,21 @@ import torch
 import xxhash
 from torch import Tensor
 
-from dstrainer.models.video.encoders import FrozenTransformer, PromptEncoder
+from dstrainer.models.video.encoders import FrozenTransformer, T5Encoder
 from dstrainer.models.video.options import ModelOptions
+from dstrainer.models.wan.encoder_files import ImageEncoderFiles
+from dstrainer.models.wan.layouts import image_encoder_in
 
 
-class TextEncoder(PromptEncoder):
+class TextEncoder(T5Encoder):
     """UMT5. Wan attends to the zeros that pad a prompt, so their number is part of the model."""
 
     class_name = "UMT5EncoderModel"
 
-    @torch.no_grad()
     def encode_each(self, prompts: Sequence[str], device: torch.device) -> list[Tensor]:
-        """Encode prompts to (tokens, width), without padding. One at a time, so that no result depends on the batch."""
         from diffusers.pipelines.wan.pipeline_wan import prompt_clean
 
-        rows = self.tokenizer([prompt_clean(text) for text in prompts], max_length=self.length, truncation=True)
-        with self.on(device) as encoder:
-            return [encoder(torch.tensor([ids], device=device)).last_hidden_state[0] for ids in rows.input_ids]
+        return super().encode_each([prompt_clean(text) for text in prompts], device)
 
 
 class ImageEncoder(FrozenTransformer):
@@ -33,11 +31,15 @@ class ImageEncoder(FrozenTransformer):
     class_name = "CLIPVisionModel"
 
     def __init__(self, options: ModelOptions) -> None:
-        super().__init__(options.pipeline.part("image_encoder"), offload=options.offload_encoders)
+        super().__init__(image_encoder_in(options.pipeline), offload=options.offload_encoders)
         self._processor_files = options.pipeline.part("image_processor")
 
     @cached_property
     def _processor_config(self) -> dict[str, Any]:
+        if isinstance(self.component, ImageEncoderFiles):
+            # Wan squeezes the whole image into CLIP's square.
+            side = self.component.config["image_size"]
+            return {"size": {"height": side, "width": side}, "do_center_crop": False}
         return self._processor_files.read_json("preprocessor_config.json")
 
     @cached_property

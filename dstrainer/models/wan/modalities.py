@@ -8,3 +8,8 @@ PROMPTS = {
     "densepose": "a dense pose map",
 }
 MODALITIES = tuple(PROMPTS)
+
+
+def modality_prompt_asset(modality: str) -> str:
+    """Where an export keeps the embedding that it was trained with in place of a text."""
+    return f"modality_prompts/{modality}.safetensors"

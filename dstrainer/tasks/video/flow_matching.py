@@ -5,9 +5,11 @@ values are functions of a sample's seed and a purpose, and are drawn on the host
 changes them.
 """
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from statistics import NormalDist
 from typing import Literal, TypeVar
 
 import torch
@@ -35,14 +37,40 @@ def draw_times(
     shift: float = 1.0,
     distribution: Literal["logit_normal", "uniform"] = "logit_normal",
     purpose: str = "time",
+    time_range: tuple[float, float] | None = None,
 ) -> Tensor:
-    """Draw one shifted time for each seed."""
+    """Draw one shifted time for each seed; with `time_range`, from the distribution restricted to that range."""
     rngs = [seeded_rng(seed, purpose) for seed in seeds]
+    if time_range is not None:
+        times = [_time_within(time_range, rng.random(), shift, distribution) for rng in rngs]
+        return torch.tensor(times, dtype=torch.float32, device=device)
     if distribution == "uniform":
         u = torch.tensor([rng.random() for rng in rngs], dtype=torch.float32, device=device)
     else:
         u = torch.tensor([rng.gauss() for rng in rngs], dtype=torch.float32, device=device).sigmoid()
     return shift_time(u, shift)
+
+
+def _time_within(time_range: tuple[float, float], quantile: float, shift: float, distribution: str) -> float:
+    """That quantile of the times within the range."""
+    low, high = (shift_time(time, 1 / shift) for time in time_range)
+    if distribution == "uniform":
+        u = low + quantile * (high - low)
+    else:
+        below_low = NormalDist().cdf(_logit(low))
+        below_high = NormalDist().cdf(_logit(high))
+        z = NormalDist().inv_cdf(_off_the_ends(below_low + quantile * (below_high - below_low)))
+        u = 1 / (1 + math.exp(-z))
+    return min(max(shift_time(u, shift), time_range[0]), time_range[1])
+
+
+def _logit(u: float) -> float:
+    u = _off_the_ends(u)
+    return math.log(u / (1 - u))
+
+
+def _off_the_ends(share: float) -> float:
+    return min(max(share, 1e-15), 1 - 1e-15)
 
 
 def draw_noise(seeds: Sequence[int], shape: Sequence[int], device: torch.device, purpose: str = "noise") -> Tensor:

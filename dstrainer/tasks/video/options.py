@@ -35,6 +35,7 @@ class Request:
         prompt: The caption.
         video: The video to continue, convert, upsample, dub or take the motion from.
         image: The first frame.
+        last_image: The last frame.
         control: The control video, or the auxiliary stream.
         modality: What the auxiliary stream shows.
         audio: The sound to speak.
@@ -44,6 +45,7 @@ class Request:
     prompt: str = ""
     video: str | None = None
     image: str | None = None
+    last_image: str | None = None
     control: str | None = None
     modality: str | None = None
     audio: str | None = None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dstrainer.api.callback import Callback, TrainerView
-from dstrainer.data.video.encode import as_gif, as_mp4
+from dstrainer.data.video.encode import as_gif, as_mp4, as_png
 from dstrainer.errors import UnreadableSample
 from dstrainer.tasks.video.options import Request, Sampling
 from dstrainer.utils.atomic_files import write_atomically
@@ -21,8 +21,8 @@ from dstrainer.utils.seeding import seed_host
 
 logger = logging.getLogger(__name__)
 
-# Each video as an MP4 and as a GIF, by name.
-_EncodedVideos = dict[str, tuple[bytes, bytes]]
+# Each video's files by their suffix, and its GIF, by name.
+_EncodedVideos = dict[str, tuple[dict[str, bytes], bytes]]
 
 
 class VideoSource(Protocol):
@@ -115,7 +115,14 @@ class SampleVideos(Callback):
         batch = to_device(self.task.collate([self._samples[index]]), self.task.device)
         videos = trainer.call(partial(self.task.generate, batch=batch))
         fps = self.task.playing_fps
-        return {f"{index}-{name}": (as_mp4(video, fps), as_gif(video, fps)) for name, video in videos.items()}
+        return {f"{index}-{name}": (_files_of(video, fps), as_gif(video, fps)) for name, video in videos.items()}
+
+
+def _files_of(video: Tensor, fps: float) -> dict[str, bytes]:
+    files = {".mp4": as_mp4(video, fps)}
+    if video.shape[1] == 1:
+        files[".png"] = as_png(video)
+    return files
 
 
 def _readable_samples(data: Any) -> Iterator[Any]:
@@ -136,6 +143,7 @@ def _write_videos(trainer: TrainerView, videos: _EncodedVideos) -> None:
 
     # TensorBoard follows one file a folder, and torch's add_video needs moviepy.
     events = EventFile(trainer.output_dir / "tensorboard" / "samples")
-    for name, (mp4, gif) in videos.items():
-        write_atomically(trainer.output_dir / "samples" / f"step-{trainer.step:08d}" / f"{name}.mp4", mp4)
+    for name, (files, gif) in videos.items():
+        for suffix, content in files.items():
+            write_atomically(trainer.output_dir / "samples" / f"step-{trainer.step:08d}" / f"{name}{suffix}", content)
         events.add(trainer.step, [Summary.Value(tag=f"samples/{name}", image=Summary.Image(encoded_image_string=gif))])

@@ -11,6 +11,7 @@ from dstrainer.checkpoint.formats.hf_files import ADAPTER_CONFIG, TASK_FILE, par
 from dstrainer.checkpoint.formats.plain_weights import open_weights
 from dstrainer.errors import UserError
 from dstrainer.models.sharded_loading import plain_context
+from dstrainer.models.wan.modalities import modality_prompt_asset
 from dstrainer.tasks import VIDEO_TASKS
 from dstrainer.tasks.video.options import Request
 from dstrainer.tasks.video.task import VideoTask
@@ -32,6 +33,10 @@ def described_task(export: Path) -> dict[str, Any]:
     # An export without an adapter has had it merged into the weights.
     if not files[0].with_name(ADAPTER_CONFIG).exists():
         init_args.pop("lora", None)
+    prompts = init_args.get("modality_prompts")
+    for modality, prompt in prompts.items() if isinstance(prompts, dict) else ():
+        if prompt == modality_prompt_asset(modality):
+            prompts[modality] = str(files[0].parent / prompt)
     return {"class_path": task["class_path"], "init_args": init_args}
 
 
@@ -43,9 +48,14 @@ def generate_from(task: VideoTask, export: Path, request: Request) -> Mapping[st
     sample = task.requested(request)
     networks = task.build(context, only_to_sample=True)
     for name, network in networks.items():
-        _load_weights(network, export / name if (export / name).is_dir() else export)
+        if (export / name).is_dir():
+            _load_weights(network, export / name)
+        # An export has only trained networks. The other expert's tensors have the same names, and must stay as built.
+        elif any(parameter.requires_grad for parameter in network.parameters()):
+            _load_weights(network, export)
         for parameter in network.parameters():
-            parameter.data = parameter.data.to(context.dtype)
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(context.dtype)
         network.to(task.device).eval()
     return task.generate(networks, to_device(task.collate([sample]), task.device))
 

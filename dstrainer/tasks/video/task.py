@@ -156,7 +156,8 @@ class VideoTask(Task):
 
 def _make_model_paths_absolute(options: dict[str, Any]) -> None:
     """Change the options in place. A name on the hub stays as it is."""
-    for option in ("model", "vae", "transformer", "text_encoder", "encoder", "teacher", "student"):
+    models = ("model", "vae", "transformer", "other_expert", "text_encoder", "encoder", "teacher", "student", "critic")
+    for option in (*models, "mask_image"):
         if not options.get(option):
             continue
         path = Path(options[option]).expanduser()

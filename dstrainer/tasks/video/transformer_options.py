@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dstrainer.api.task import BuildContext
+from dstrainer.errors import require
 from dstrainer.models.lora import with_lora
 from dstrainer.models.lora_options import Lora
 from dstrainer.models.video.family import Family
@@ -49,8 +50,24 @@ class TransformerOptions:
         """That of a trained transformer, whose own weights are frozen only under a LoRA."""
         return self.quantize if self.lora.rank > 0 else None
 
+    def trained_times(self, family: Family) -> tuple[float, float] | None:
+        """`time_range`, which may narrow an expert's own times, or else those."""
+        own = family.time_range
+        if own is None or self.time_range is None:
+            return own or self.time_range
+        is_within = own[0] <= self.time_range[0] and self.time_range[1] <= own[1]
+        require(is_within, "task.time_range", self.time_range, f"within {list(own)} for --task.expert {self.expert}")
+        return self.time_range
+
     def draw_times(self, family: Family, seeds: list[int], device: torch.device, purpose: str = "time") -> Tensor:
-        return flow_matching.draw_times(seeds, device, shift=self.shift, distribution=self.times, purpose=purpose)
+        return flow_matching.draw_times(
+            seeds,
+            device,
+            shift=self.shift,
+            distribution=self.times,
+            purpose=purpose,
+            time_range=self.trained_times(family),
+        )
 
     def adapted(self, family: Family, network: nn.Module, context: BuildContext, *in_full: nn.Module) -> nn.Module:
         """Add the LoRA adapter, if there is one. The modules `in_full` stay trainable beside it."""
