@@ -1,4 +1,4 @@
-"""Convert a checkpoint of dstrainer or DeepSpeed to safetensors, or to DeepSpeed's universal format."""
+"""Convert a checkpoint of dstrainer or DeepSpeed to safetensors, a file for ComfyUI, or the universal format."""
 
 import atexit
 import gc
@@ -10,12 +10,14 @@ from jsonargparse import ArgumentParser, Namespace
 from dstrainer.errors import UserError
 from dstrainer.export.options import ExportOptions
 
+_FORMATS = ["safetensors", "comfyui", "deepspeed-universal"]
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("checkpoint", help="A checkpoint, a folder of them (then the newest), a mirror's URL, or a weights file.")
-    add("out", help="The folder to write.")
-    add("--format", choices=["safetensors", "deepspeed-universal"], default="safetensors", help="What to write.")
+    add("out", help="The folder to write, or for ComfyUI the .safetensors file.")
+    add("--format", choices=_FORMATS, default="safetensors", help="What to write.")
     add("--stage", type=int, metavar="{1,2,3}", help="The ZeRO stage that will load a universal folder.")
     add("--dtype", choices=["fp32", "bf16", "fp16"], help="The type of the floating-point tensors.")
     add("--weights", choices=["model", "ema"], help="The trained weights, or the EMA weights.")
@@ -34,11 +36,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     options = ExportOptions(**{field.name: arguments[field.name] for field in fields(ExportOptions)})
-    if arguments.stage is not None and arguments.format == "safetensors":
+    if arguments.stage is not None and arguments.format != "deepspeed-universal":
         raise UserError("--stage applies to --format deepspeed-universal only. Add that, or leave --stage out.")
 
     from dstrainer.checkpoint.locate import open_source
     from dstrainer.checkpoint.location import parse_location
+    from dstrainer.export.to_comfyui import export_comfyui
     from dstrainer.export.to_deepspeed_universal import export_universal
     from dstrainer.export.to_safetensors import export_safetensors
 
@@ -47,6 +50,8 @@ def run(arguments: Namespace) -> int:
     source = open_source(parse_location(arguments.checkpoint))
     if arguments.format == "safetensors":
         export_safetensors(source, Path(arguments.out), options)
+    elif arguments.format == "comfyui":
+        export_comfyui(source, Path(arguments.out), options)
     else:
         export_universal(source, Path(arguments.out), arguments.stage, options)
     return 0

@@ -9,7 +9,7 @@ import torch
 from dstrainer.checkpoint.conversion.lazy import LazyTensor
 from dstrainer.checkpoint.conversion.naming import Naming
 from dstrainer.checkpoint.formats.hf_files import CONFIG, json_bytes, parse_object
-from dstrainer.checkpoint.formats.peft_names import COPIED_TENSOR, LORA_TENSOR, PREFIX, base_name
+from dstrainer.checkpoint.formats.peft_names import COPIED_TENSOR, LORA_TENSOR, PREFIX, base_name, merged_name
 from dstrainer.checkpoint.formats.plain_weights import open_weights
 from dstrainer.checkpoint.source import Source
 from dstrainer.errors import UserError
@@ -30,34 +30,51 @@ def with_base_model(network: Network, folder: Path) -> Network:
     assets = base.assets(DEFAULT_NETWORK) if base else {}
     if base is None or CONFIG not in assets:
         raise UserError(f"--base_model {folder} is not a folder with a model's weights and {CONFIG}. Name one that is.")
-    if _QUANTIZATION in parse_object(assets[CONFIG], folder / CONFIG):
+    config = parse_object(assets[CONFIG], folder / CONFIG)
+    if _QUANTIZATION in config:
         raise UserError(f"--base_model {folder} is quantized. Name the model's 16- or 32-bit weights.")
+    if config.get("_class_name") == "WanModel":
+        raise UserError(f"--base_model {folder} has Wan-AI's layout. Name the transformer in diffusers' layout.")
     if CONFIG in network.assets:
         assets = {CONFIG: json_bytes({name: value for name, value in network.config.items() if name != _QUANTIZATION})}
         assets = network.assets | assets
     else:
         assets |= network.assets
     completed = replace(network, assets=assets, file_names=base.file_names(DEFAULT_NETWORK))
-    skeleton = skeleton_of(completed)
-    if skeleton is None:
-        raise UserError(f"--base_model {folder} is not a model of transformers' own. Merge the adapter with peft.")
+    loaded, state = _as_in_memory(completed, base)
+    _check_same_model(network, loaded, state, folder)
+    return _with_lacking_tensors(completed, base, loaded, state)
+
+
+def _as_in_memory(network: Network, base: Source) -> tuple[dict[str, LazyTensor], dict[str, torch.Tensor]]:
+    """The base's tensors under their names in memory, and the model's state dict on the meta device."""
     stored = {split_key(key)[1]: LazyTensor.in_source(base, key) for key in base.tensors}
-    loaded = Naming(skeleton).loaded(stored)
-    _check_same_model(network, loaded, skeleton, folder)
-    return _with_lacking_tensors(completed, base, loaded, skeleton)
+    if "_diffusers_version" in network.config:
+        # diffusers saves a model as it is in memory.
+        return stored, {name: torch.empty(tensor.shape, device="meta") for name, tensor in stored.items()}
+    skeleton = skeleton_of(network)
+    if skeleton is None:
+        raise UserError(
+            f"--base_model {base.path} is not a model of transformers' own, or of diffusers. Merge the adapter with "
+            "peft."
+        )
+    return Naming(skeleton).loaded(stored), skeleton.state_dict(keep_vars=True)
 
 
-def _check_same_model(network: Network, loaded: dict[str, LazyTensor], skeleton: Any, folder: Path) -> None:
+def _check_same_model(
+    network: Network, loaded: dict[str, LazyTensor], state: dict[str, torch.Tensor], folder: Path
+) -> None:
     """Refuse a base whose tensors are not the frozen ones that the source does hold."""
-    shapes = {name: tensor.shape for name, tensor in skeleton.state_dict().items()}
+    shapes = {name: tensor.shape for name, tensor in state.items()}
     knows_roles = any(network.info(name).role == "trained" for name in network.keys)
     for name, key in network.keys.items():
         own = LazyTensor.in_source(network.source, key)
-        plain = base_name(COPIED_TENSOR.sub(r"\1.\3", name))
-        if COPIED_TENSOR.fullmatch(name) and shapes.get(plain, own.shape) != own.shape:
+        plain = merged_name(name)
+        must_fit = COPIED_TENSOR.fullmatch(name) or CONFIG not in network.assets
+        if must_fit and shapes.get(plain, own.shape) != own.shape:
             raise UserError(
-                f"{network.source.path} has {plain} in another shape than its {CONFIG} says, as after adding tokens. "
-                "Export the run's checkpoint, which has the trained model's config."
+                f"{network.source.path} has {plain} in another shape than its {CONFIG} says, as after adding tokens or "
+                "channels. Export the run's checkpoint, which has the trained model's config."
             )
         if knows_roles and network.info(name).role == "frozen" and plain in loaded and _differ(own, loaded[plain]):
             raise UserError(
@@ -72,11 +89,13 @@ def _differ(first: LazyTensor, second: LazyTensor) -> bool:
     return not torch.allclose(first.read(0, count).float(), second.read(0, count).float(), rtol=2**-7, atol=1e-7)
 
 
-def _with_lacking_tensors(network: Network, base: Source, loaded: dict[str, LazyTensor], skeleton: Any) -> Network:
+def _with_lacking_tensors(
+    network: Network, base: Source, loaded: dict[str, LazyTensor], state: dict[str, torch.Tensor]
+) -> Network:
     present = set(map(base_name, network.keys))
     adapted = {base_name(match[1] + ".") for match in map(LORA_TENSOR.fullmatch, network.keys) if match}
     names_by_tensor: dict[Any, list[str]] = {}
-    for name, tensor in skeleton.state_dict(keep_vars=True).items():
+    for name, tensor in state.items():
         names_by_tensor.setdefault(tensor, []).append(name)
     keys = dict(network.keys)
     added = {}
@@ -91,9 +110,10 @@ def _with_lacking_tensors(network: Network, base: Source, loaded: dict[str, Lazy
         for name in lacking:
             key = tensor_key(_BASE_NETWORK, found[0])
             added[key] = loaded[found[0]]
-            module, _, own = name.rpartition(".")
+            # A tensor of the model itself has no module's name.
+            module, dot, own = name.rpartition(".")
             wrapper = ".base_layer" if f"{module}." in adapted else ""
-            keys[f"{PREFIX}{module}{wrapper}.{own}"] = key
+            keys[f"{PREFIX}{module}{wrapper}{dot}{own}"] = key
     infos = {key: TensorInfo(tensor.shape, tensor.dtype, "frozen") for key, tensor in added.items()}
     own_source = network.source
     source = _Completed(

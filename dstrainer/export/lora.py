@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dstrainer.checkpoint.formats.hf_files import ADAPTER_CONFIG, CONFIG, parse_object
+from dstrainer.checkpoint.formats.lora_scale import scale_in_config
 from dstrainer.checkpoint.formats.peft_names import (
     ADAPTER_STEM,
     COPIED_TENSOR,
     LORA_TENSOR,
     PREFIX,
     base_name,
-    saved_name,
 )
 from dstrainer.errors import UserError
 from dstrainer.export.lora_delta import LoraDelta
@@ -23,7 +23,7 @@ from dstrainer.utils.text import abridged
 logger = logging.getLogger(__name__)
 
 # With one of these set, the model is not the base plus a scaled product of two matrices in each adapted layer.
-_VARIANTS = (
+VARIANTS = (
     "use_dora",
     "use_qalora",
     "use_bdlora",
@@ -85,7 +85,7 @@ def adapter_config(network: Network, alpha: float | None) -> dict[str, Any]:
     return config or _inferred_config(network, alpha)
 
 
-def adapter_keys(network: Network, config: dict[str, Any]) -> dict[str, str]:
+def adapter_names(network: Network, config: dict[str, Any]) -> list[str]:
     """The adapter's tensors, and whatever else training may have changed."""
     # Plain weights do not say what was trained, so there the config decides. An adapter's own file is kept whole.
     roles_unknown = all(network.info(name).role == "frozen" for name in network.keys)
@@ -109,7 +109,7 @@ def adapter_keys(network: Network, config: dict[str, Any]) -> dict[str, str]:
         logger.info(
             "Writing the LoRA adapter without the %d frozen tensors of its base. --lora merged has both.", left_out
         )
-    return {saved_name(name): network.keys[name] for name in kept}
+    return kept
 
 
 def merged_keys(network: Network, config: dict[str, Any], skeleton: Any) -> tuple[dict[str, str], dict[str, LoraDelta]]:
@@ -236,7 +236,7 @@ def _inferred_config(network: Network, alpha: float | None) -> dict[str, Any]:
 
 
 def _check_mergeable(network: Network, config: dict[str, Any], layers: list[_Layer]) -> None:
-    for variant in _VARIANTS:
+    for variant in VARIANTS:
         if config.get(variant):
             raise UserError(f"--lora merged: the adapter has {variant}, which cannot be merged exactly. {_USE_ADAPTER}")
     factors = _factor_names(layers)
@@ -292,10 +292,4 @@ def _fitting_orientations(network: Network, layer: _Layer) -> set[bool]:
 def _scale(config: dict[str, Any], layer: _Layer, rank: int) -> float:
     """The factor by which peft scales a layer's product."""
     target = base_name(layer.base) if _is_target_parameter(config, layer.base) else _unwrapped(layer.module)
-    try:
-        patterns = (config.get("alpha_pattern") or {}).items()
-        matching = [alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", target)]
-        alpha = float(matching[0] if matching else config["lora_alpha"])
-    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
-        raise UserError(f"{ADAPTER_CONFIG} has no valid lora_alpha or alpha_pattern ({error!r}). Repair it.") from error
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    return scale_in_config(config, target, rank)

@@ -3,16 +3,17 @@
 import copy
 import json
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dstrainer.checkpoint.conversion.lazy import LazyTensor
 from dstrainer.checkpoint.formats.hf_files import ADAPTER_CONFIG, CONFIG, json_bytes
-from dstrainer.checkpoint.formats.peft_names import ADAPTER_STEM, PREFIX, base_name
+from dstrainer.checkpoint.formats.lora_scale import METADATA_ENTRY
+from dstrainer.checkpoint.formats.peft_names import ADAPTER_STEM, PREFIX, base_name, saved_name
 from dstrainer.errors import UserError
 from dstrainer.export.base_model import with_base_model
-from dstrainer.export.lora import adapter_config, adapter_keys, has_adapter, merged_keys
+from dstrainer.export.lora import adapter_config, adapter_names, has_adapter, merged_keys
 from dstrainer.export.lora_delta import LoraDelta
 from dstrainer.export.options import ExportOptions
 from dstrainer.export.saved_naming import as_saved, skeleton_of
@@ -59,9 +60,10 @@ class Plan:
 
 def plan_network(network: Network, options: ExportOptions) -> Plan:
     """Plan a whole model, an adapter, or a model with its adapter merged, as the network and --lora decide."""
-    if options.lora == "raw" or not has_adapter(network):
-        skeleton = None if options.lora == "raw" else skeleton_of(network)
-        return _plan_model(network, options, skeleton, network.keys, {}, untied=False)
+    if options.lora == "raw":
+        return _plan_raw(network, options)
+    if not has_adapter(network):
+        return _plan_model(network, options, skeleton_of(network), network.keys, {}, untied=False)
     config = adapter_config(network, options.lora_alpha)
     if options.lora == "adapter":
         return _plan_adapter(network, options, config)
@@ -72,8 +74,17 @@ def plan_network(network: Network, options: ExportOptions) -> Plan:
     return _plan_model(network, options, skeleton, keys, deltas, untied=_breaks_a_tie(network, keys, deltas))
 
 
+def _plan_raw(network: Network, options: ExportOptions) -> Plan:
+    plan = _plan_model(network, options, None, network.keys, {}, untied=False)
+    if ADAPTER_CONFIG not in network.assets:
+        return plan
+    # It tells --init_from the LoRA's alpha. As a file, it would make transformers take the folder for an adapter.
+    return replace(plan, metadata={METADATA_ENTRY: network.assets[ADAPTER_CONFIG].decode(errors="replace")})
+
+
 def _plan_adapter(network: Network, options: ExportOptions, config: dict[str, Any]) -> Plan:
-    tensors = {name: Recipe(key).tensor(network, options) for name, key in adapter_keys(network, config).items()}
+    names = adapter_names(network, config)
+    tensors = {saved_name(name): Recipe(network.keys[name]).tensor(network, options) for name in names}
     files = {name: data for name, data in network.assets.items() if name not in (CONFIG, "generation_config.json")}
     files[ADAPTER_CONFIG] = json_bytes(config | {"inference_mode": True})
     return Plan(
@@ -107,7 +118,7 @@ def _plan_diffusers_adapter(network: Network, config: dict[str, Any], tensors: d
     part = "unet" if "UNet" in str(model.get("_class_name")) else "transformer"
     renamed = {f"{part}.{name.removeprefix(PREFIX)}": tensor for name, tensor in tensors.items()}
     settings = {f"{part}.{key}": value for key, value in config.items()}
-    metadata = {"lora_adapter_metadata": json.dumps(settings)}
+    metadata = {METADATA_ENTRY: json.dumps(settings)}
     return Plan("pytorch_lora_weights", renamed, {}, can_shard=False, metadata=metadata)
 
 

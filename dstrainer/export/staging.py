@@ -26,7 +26,7 @@ def staged(out: Path, *, force: bool, protected: Iterable[Path], same_model: boo
 
     `same_model` says that `out` can hold only other weights of this model, so that what lies beside them still fits.
     """
-    try:
+    with _explaining_errors(out):
         target = out.resolve()
         _check_target(out, force)
         # The name is fixed, so that the next export removes what a killed one left.
@@ -34,6 +34,27 @@ def staged(out: Path, *, force: bool, protected: Iterable[Path], same_model: boo
         with _created_parents(staging), _locked_and_empty(staging, out):
             yield staging
             _publish(staging, target, Replacement(list(protected), same_model, (target / _REPLACING).exists()))
+
+
+@contextlib.contextmanager
+def staged_file(out: Path, *, force: bool, protected: Iterable[Path]) -> Iterator[Path]:
+    """Yield a path to write, which is the safetensors file `out` after the block. No `protected` file is replaced."""
+    with _explaining_errors(out):
+        target = out.resolve()
+        _check_target_file(out, force, protected)
+        staging = _staging_beside(target)
+        with _created_parents(staging), _locked_and_empty(staging, out):
+            # ComfyUI lists every .safetensors below its folders, so an unfinished one must not have that ending.
+            partial = staging / "partial"
+            yield partial
+            partial.replace(target)
+            flush(target.parent)
+
+
+@contextlib.contextmanager
+def _explaining_errors(out: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UserError(
             f"Cannot write {out}: {error.strerror or error}. Export to a place that is writable and has room."
@@ -88,6 +109,15 @@ def _check_target(out: Path, force: bool) -> None:
         raise UserError(f"{out} is a file, but an export is a folder. Choose another name.")
     elif out.suffix == ".safetensors":
         raise UserError(f"{out} is the name of a file, but an export is a folder. Try {out.with_suffix('')}.")
+
+
+def _check_target_file(out: Path, force: bool, protected: Iterable[Path]) -> None:
+    if out.is_dir() or out.suffix != ".safetensors":
+        raise UserError(f"This export is one file, whose name ends in .safetensors. Try {out / 'model.safetensors'}.")
+    if any(file.resolve() == out.resolve() for file in protected):
+        raise UserError(f"The export would replace {out}, which it is made from. Choose another name.")
+    if out.exists() and not force:
+        raise UserError(f"{out} exists. Choose another name, or pass --force to replace it.")
 
 
 @contextlib.contextmanager

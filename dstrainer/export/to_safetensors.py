@@ -45,6 +45,13 @@ def export_safetensors(source: Source, out: Path, options: ExportOptions, *, sam
     logger.info("Wrote %d tensors (%s) to %s", len(sizes), tqdm.format_sizeof(sum(sizes), "B"), out)
 
 
+def write_one_file(path: Path, tensors: dict[str, LazyTensor], options: ExportOptions) -> None:
+    """Write the tensors in the options' dtype, whatever their size."""
+    reader = _TensorReader(options)
+    with progress_bar(sum(map(reader.nbytes, tensors.values()))) as progress:
+        write_stream(path, _shard_bytes(tensors, {"format": "pt"}, reader, progress))
+
+
 def progress_bar(total_bytes: int) -> "tqdm[Any]":
     """A progress bar that is shown on a terminal only."""
     return tqdm(desc="Exporting", total=total_bytes, unit="B", unit_scale=True, leave=False, disable=None)

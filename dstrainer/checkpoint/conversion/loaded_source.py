@@ -31,16 +31,21 @@ def as_loaded(source: Source, model: Any) -> Source:
     for tensor, (key, *aliases) in keys.items():
         loaded[key] = tensor
         infos[key] = TensorInfo(tensor.shape, tensor.dtype, "frozen", tuple(aliases))
-    return _LoadedSource(path=source.path, format=source.format, tensors=infos, stored=source, loaded=loaded)
+    return LoadedSource(path=source.path, format=source.format, tensors=infos, stored=source, loaded=loaded)
 
 
 @dataclass(kw_only=True)
-class _LoadedSource(Source):
+class LoadedSource(Source):
+    """Tensors that are made from those of another source."""
+
     stored: Source
     loaded: dict[str, LazyTensor]
 
     def read(self, key: str, start: int, stop: int, *, ema: bool = False) -> torch.Tensor:
         return self.loaded[key].read(start, stop)
+
+    def assets(self, network: str) -> dict[str, bytes]:
+        return self.stored.assets(network)
 
     def files(self) -> list[Path]:
         return self.stored.files()

@@ -14,6 +14,8 @@ LORA_TENSOR = re.compile(
 )
 # The groups: the module that is trained as a copy, the adapter's name, and the tensor's name within the module.
 COPIED_TENSOR = re.compile(r"(.+)\.modules_to_save\.([^.]+)\.(.+)")
+# Found in the name of a LoRA's matrix, in any program's spelling.
+ANY_FACTOR = re.compile(r"\.lora_(A|B|down|up|embedding_[AB])\b")
 
 _SAVED_LORA_TENSOR = re.compile(r"(.+\.(?:lora_[AB]|lora_embedding_[AB]|trainable_tokens_delta))(\.weight|\.bias|)")
 _MAGNITUDE = ".lora_magnitude_vector"
@@ -51,3 +53,8 @@ def in_memory_name(name: str, config: dict[str, Any]) -> str:
 def base_name(name: str) -> str:
     """The name that a tensor of the base model had before peft wrapped it."""
     return _WRAPPER.sub("", name.removeprefix(PREFIX))
+
+
+def merged_name(name: str) -> str:
+    """As `base_name`, and a trained copy has the name of the tensor that it replaces."""
+    return base_name(COPIED_TENSOR.sub(r"\1.\3", name))

@@ -37,6 +37,7 @@ _MODEL_FILES = (
     "diffusion_pytorch_model.bin",
 )
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_DIFFUSERS_LORA_FILE = "pytorch_lora_weights.safetensors"
 _WRAPPERS = ("state_dict", "module", "model")
 
 # The tensors of a file, and its aliases with the names that they stand for.
@@ -102,7 +103,7 @@ def _weights_in(folder: Path) -> Path | None:
     shard = next(folder.glob("*-of-*.safetensors"), None)
     if shard:
         raise DamagedCheckpointError(f"{shard} is a shard whose index is missing. Restore the {_INDEX} file beside it.")
-    return None
+    return _first_existing(folder, (_DIFFUSERS_LORA_FILE,))
 
 
 def _first_existing(folder: Path, names: tuple[str, ...]) -> Path | None:

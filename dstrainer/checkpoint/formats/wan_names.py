@@ -20,6 +20,7 @@ _ATTENTION = {
 }
 _TO_DIFFUSERS = Renaming(
     outside_blocks={
+        "patch_embedding": "patch_embedding",
         "time_embedding.0": "condition_embedder.time_embedder.linear_1",
         "time_embedding.2": "condition_embedder.time_embedder.linear_2",
         "time_projection.1": "condition_embedder.time_proj",
@@ -44,7 +45,7 @@ _TO_DIFFUSERS = Renaming(
         "modulation": "scale_shift_table",
     },
 )
-_TO_ORIGINAL = _TO_DIFFUSERS.inverse()
+TO_ORIGINAL = _TO_DIFFUSERS.inverse()
 
 
 def diffusers_name(wan_name: str) -> str:
@@ -54,4 +55,4 @@ def diffusers_name(wan_name: str) -> str:
 
 def original_name(diffusers_name: str) -> str:
     """What Wan-AI calls a tensor or module of diffusers'. A name that Wan does not have stays as it is."""
-    return _TO_ORIGINAL.apply(diffusers_name)
+    return TO_ORIGINAL.apply(diffusers_name)
