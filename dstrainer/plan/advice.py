@@ -8,19 +8,22 @@ from typing import Any
 
 from dstrainer.plan.estimate import Layout
 from dstrainer.plan.planner import Plan
+from dstrainer.plan.search import Candidate
 from dstrainer.plan.state_sizes import network_backend
 from dstrainer.zero.config.settings import Settings
 
 _SEARCHED = ("deepspeed", "micro_batch_size", "offload_activations", "offload_dir", "host_state_budget")
 
 
-def changed_options(own: Settings, chosen: Settings) -> dict[str, Any]:
+def changed_options(own: Settings, chosen: Candidate) -> dict[str, Any]:
     """The options in which the chosen run differs from the user's."""
     changes = {}
     for name in _SEARCHED:
-        value = getattr(chosen.config, name)
+        value = getattr(chosen.settings.config, name)
         if value != getattr(own.config, name):
             changes[name] = value
+    for name, value in chosen.task_options.items():
+        changes[f"task.{name}"] = value
     return changes
 
 
@@ -33,7 +36,19 @@ def train_command(plan: Plan, train_words: Sequence[str]) -> str | None:
     """The command that trains as the plan has chosen, if anything fits."""
     if plan.choice is None:
         return None
-    options = changed_options(plan.settings, plan.choice.settings)
+    words = _chosen_words(plan, plan.choice, train_words)
+    return shlex.join([*_launcher_words(plan.layout), "dstrainer", "train", *words])
+
+
+def cache_command(plan: Plan, train_words: Sequence[str]) -> str | None:
+    """The command to run before that, if the choice rests on a cache that is yet to be filled."""
+    if plan.choice is None or "cache" not in plan.choice.task_options:
+        return None
+    return shlex.join(["dstrainer", "cache", *_chosen_words(plan, plan.choice, train_words)])
+
+
+def _chosen_words(plan: Plan, choice: Candidate, train_words: Sequence[str]) -> list[str]:
+    options = changed_options(plan.settings, choice)
     # The plan rests on these, and they may have followed from what is changed.
     implied = []
     if "micro_batch_size" in options:
@@ -41,7 +56,7 @@ def train_command(plan: Plan, train_words: Sequence[str]) -> str | None:
     if "deepspeed" in options and Path(plan.settings.config.deepspeed).expanduser().is_file():
         implied += ["precision", "global_batch_size", "micro_batch_size"]
     for name in implied:
-        options[name] = getattr(plan.choice.settings.config, name)
+        options[name] = getattr(choice.settings.config, name)
 
     replaced = [f"--{name}" for name in options]
     if "deepspeed" in options:
@@ -49,7 +64,7 @@ def train_command(plan: Plan, train_words: Sequence[str]) -> str | None:
     words = without_options(train_words, replaced)
     for name, value in options.items():
         words += [f"--{name}", as_word(value)]
-    return shlex.join([*_launcher_words(plan.layout), "dstrainer", "train", *words])
+    return words
 
 
 def without_options(words: Sequence[str], with_value: Collection[str], flags: Collection[str] = ()) -> list[str]:
@@ -65,7 +80,7 @@ def without_options(words: Sequence[str], with_value: Collection[str], flags: Co
 
 
 def remedies(plan: Plan) -> list[str]:
-    """What would shrink the run, of all that the search leaves alone and the run does not do already."""
+    """What would shrink the run, beside the settings that the search varies, and is not done already."""
     config = plan.settings.config
     inventory = plan.inventory
     encodings = {network_backend(plan.settings, parameter.network).encoding for parameter in inventory.trained}
@@ -83,7 +98,10 @@ def remedies(plan: Plan) -> list[str]:
         "shorter samples": True,
         "more ranks or nodes": True,
     }
-    return [remedy for remedy, helps in applies.items() if helps]
+    found = [remedy for remedy, helps in applies.items() if helps]
+    for saving in plan.savings:
+        found.append(" ".join(f"--task.{name} {as_word(value)}" for name, value in saving.items()))
+    return found
 
 
 def _launcher_words(layout: Layout) -> list[str]:

@@ -103,6 +103,9 @@ def _timeline(
     dequantized = held(DEVICE, temporaries=zero.width * largest_quantized)
     for stretches in passes:
         timeline += [("passes", resident + dequantized + parts) for parts in zero.passes(stretches)]
+    if inventory.encoders.working:
+        encoding = held(DEVICE, encoding=inventory.encoders.working)
+        timeline += [("encoding", resident + encoding + parts) for parts in zero.passes([Stretch(0, 0, 0)])]
     timeline += [("update", resident + parts) for parts in zero.update(scratch)]
     if layout.on_cpu:
         return [(phase, _all_on_host(parts)) for phase, parts in timeline]
@@ -123,6 +126,8 @@ def _resident(zero: Footprint, inventory: Inventory) -> Held:
         + held(zero.optimizer_place, moments=_fullest_share(zero, moments))
         + held(HOST, ema=_fullest_ema_bytes(zero, inventory), temporaries=_heap_bytes(zero))
         + held(DEVICE, weights=inventory.buffer_bytes, other=inventory.other_device_bytes)
+        + held(DEVICE, activations=inventory.encoders.per_sample * zero.settings.micro_batch_size)
+        + held(HOST, other=inventory.encoders.offloaded)
     )
 
 

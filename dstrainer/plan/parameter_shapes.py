@@ -3,14 +3,16 @@
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
 from dstrainer.api.task import BuildContext, Task
+from dstrainer.checkpoint.originals import ATTRIBUTE
 from dstrainer.config import TrainConfig
 from dstrainer.errors import UserError
+from dstrainer.plan.encoder_memory import EncoderMemory, HasEncoders
 from dstrainer.tensors.keys import split_key
 from dstrainer.tensors.quantized import quantized_weights, require_layout_for
 from dstrainer.zero.build_networks import checked_networks, full_shape, model_size
@@ -25,6 +27,8 @@ class ParameterShape:
     trained: bool
     # What it takes with its scales, if it is quantized.
     quantized_bytes: int = 0
+    # Whether loading rounds it. If it is frozen, checkpoints then store it in fp32.
+    is_rounded: bool = False
 
     @property
     def numel(self) -> int:
@@ -42,6 +46,9 @@ class Inventory:
     largest_module: int
     size: ModelSize
     other_device_bytes: int
+    # The networks that have a LoRA, which is exported without its base.
+    adapted: frozenset[str] = frozenset()
+    encoders: EncoderMemory = field(default_factory=EncoderMemory)
 
     @property
     def trained(self) -> list[ParameterShape]:
@@ -114,7 +121,9 @@ def take_inventory(
         if weight := quantized.get(parameter):
             shapes[key] = ParameterShape(network, weight.shape, trained=False, quantized_bytes=weight.nbytes)
         else:
-            shapes[key] = ParameterShape(network, full_shape(parameter), trained)
+            shapes[key] = ParameterShape(
+                network, full_shape(parameter), trained, is_rounded=hasattr(parameter, ATTRIBUTE)
+            )
     if not any(shape.trained for shape in shapes.values()):
         raise UserError("There is nothing to plan: the task or --optimizer.groups freezes every parameter.")
     return Inventory(
@@ -124,7 +133,16 @@ def take_inventory(
         largest_module=max(map(_own_numel, module.modules())),
         size=model_size(task, module.networks, config),
         other_device_bytes=other_device_bytes,
+        adapted=frozenset(name for name, network in networks.items() if hasattr(network, "peft_config")),
     )
+
+
+def with_encoders(inventory: Inventory, task: Task) -> Inventory:
+    """Add what the task's encoders need, if it has any. It takes a trace, which the check at start-up goes without."""
+    if not isinstance(task, HasEncoders):
+        return inventory
+    encoders = task.encoder_memory()
+    return replace(inventory, other_device_bytes=encoders.resident, encoders=encoders)
 
 
 def _own_numel(module: nn.Module) -> int:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from dstrainer.api.task import Task
 from dstrainer.config import TrainConfig
 from dstrainer.errors import UserError
+from dstrainer.plan.encoder_memory import HasEncoders, TaskOptions
 from dstrainer.plan.estimate import Estimate, Layout
 from dstrainer.plan.hardware import Hardware
-from dstrainer.plan.parameter_shapes import Inventory, build_on_meta_device, first_line, take_inventory
+from dstrainer.plan.parameter_shapes import Inventory, build_on_meta_device, first_line, take_inventory, with_encoders
 from dstrainer.plan.search import Candidate, Search
 from dstrainer.plan.state_sizes import total_steps
+from dstrainer.plan.task_savings import SavingsSearch
 from dstrainer.plan.trace_activations import Tracer
 from dstrainer.tensors.quantized import can_shard
 from dstrainer.utils.host_memory import resident_bytes
@@ -35,6 +37,8 @@ class Plan:
     choice: Candidate | None
     # The run's length, for the wear of a drive; None if it is not known, or nothing goes to one.
     steps: int | None
+    # Changes to the task's own options that would need less memory.
+    savings: list[TaskOptions]
 
 
 def make_plan(task: Task, config: TrainConfig, hardware: Hardware) -> Plan:
@@ -43,7 +47,7 @@ def make_plan(task: Task, config: TrainConfig, hardware: Hardware) -> Plan:
     precisions = _fast_precisions(on_cpu=on_cpu)
     settings = resolve_settings(config, hardware.ranks, precisions)
     networks, other_device_bytes = build_on_meta_device(task, settings)
-    inventory = take_inventory(task, networks, config, other_device_bytes)
+    inventory = with_encoders(take_inventory(task, networks, config, other_device_bytes), task)
     is_shardable = can_shard(networks.values())
 
     trace_problem = None
@@ -62,12 +66,16 @@ def make_plan(task: Task, config: TrainConfig, hardware: Hardware) -> Plan:
     own = search.evaluate(settings)
     presets = {}
     choice = None
+    savings = []
     if hardware.device_memory or hardware.host_memory:
         presets = search.compare_presets()
         choice = search.choose(own, may_grow=not config.micro_batch_size)
+        if choice is None and isinstance(task, HasEncoders):
+            savings = task.memory_savings()
+            choice = SavingsSearch(task, search, may_grow=not config.micro_batch_size).choose()
     spills = any(each and each.settings.spill_dir for each in (own, choice))
     steps = _steps(task, settings) if spills else None
-    return Plan(hardware, layout, settings, inventory, own.estimate, trace_problem, presets, choice, steps)
+    return Plan(hardware, layout, settings, inventory, own.estimate, trace_problem, presets, choice, steps, savings)
 
 
 def _steps(task: Task, settings: Settings) -> int | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dstrainer.plan.advice import as_word, changed_options, remedies, train_command
+from dstrainer.plan.advice import as_word, cache_command, changed_options, remedies, train_command
 from dstrainer.plan.estimate import Estimate
 from dstrainer.plan.hardware import USABLE_SHARE
 from dstrainer.plan.parameter_shapes import Inventory
@@ -27,18 +27,20 @@ _PARTS = (
     "activations",
     "temporaries",
     "other",
+    "encoding",
     "pinning",
     "process",
 )
-_HIDDEN_WHEN_EMPTY = ("disk_buffers", "other", "pinning")
+_HIDDEN_WHEN_EMPTY = ("disk_buffers", "other", "encoding", "pinning")
 _LABELS = {
     "ema": "EMA",
     "disk_buffers": "buffers for the disk",
     "other": "other models",
+    "encoding": "an encoder at work",
     "pinning": "rounding of pinned memory",
     "process": "Python and libraries",
 }
-_PHASES = {"start-up": "at start-up", "passes": "in the passes", "update": "in the update"}
+_PHASES = {"start-up": "at start-up", "passes": "in the passes", "encoding": "in an encoder", "update": "in the update"}
 
 
 def describe(plan: Plan, train_words: Sequence[str]) -> dict[str, Any]:
@@ -66,6 +68,7 @@ def describe(plan: Plan, train_words: Sequence[str]) -> dict[str, Any]:
         "presets": {name: _verdict(plan, each) for name, each in plan.presets.items()},
         "fastest": plan.choice.settings.config.deepspeed if plan.choice else None,
         "choice": _choice(plan),
+        "cache_command": cache_command(plan, train_words),
         "command": train_command(plan, train_words),
         "remedies": remedies(plan) if plan.presets and not plan.choice else [],
     }
@@ -74,10 +77,10 @@ def describe(plan: Plan, train_words: Sequence[str]) -> dict[str, Any]:
 def _choice(plan: Plan) -> dict[str, Any] | None:
     if plan.choice is None:
         return None
-    settings, estimate = plan.choice
+    settings, estimate, _ = plan.choice
     return {
         **_verdict(plan, estimate),
-        "changes": changed_options(plan.settings, settings),
+        "changes": changed_options(plan.settings, plan.choice),
         "micro_batch_size": settings.micro_batch_size,
         "accumulation": settings.accumulation,
         "state_on_disk": _state_on_disk(plan, settings, estimate),
@@ -210,7 +213,10 @@ def _advice(plan: dict[str, Any]) -> str:
         rows["one device"] = in_gib(choice["device_bytes"])
     rows["one node's host"] = in_gib(choice["node_host_bytes"])
     rows |= _disk_rows(choice["state_on_disk"])
-    advice = f"The fastest that fits {spare} is {plan['fastest']}:\n\n{aligned(rows)}\n\n  {plan['command']}"
+    commands = "\n  ".join(filter(None, [plan["cache_command"], plan["command"]]))
+    advice = f"The fastest that fits {spare} is {plan['fastest']}:\n\n{aligned(rows)}\n\n  {commands}"
+    if any(name.startswith(("task.quantize", "task.vae_")) for name in choice["changes"]):
+        advice += "\n\nQuantized weights and a tiled 16-bit VAE change the results a little. Nothing fits without."
     if Path(plan["deepspeed"]).expanduser().is_file():
         verdict = "fits" if plan["fits"] else "does not fit"
         advice += (

@@ -3,8 +3,10 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from dstrainer.plan.encoder_memory import TaskOptions
 from dstrainer.plan.estimate import Estimate, Layout, estimate_memory
 from dstrainer.plan.hardware import Hardware
 from dstrainer.plan.parameter_shapes import Inventory
@@ -30,6 +32,8 @@ _MAX_MICRO_BATCH = 16
 class Candidate(NamedTuple):
     settings: Settings
     estimate: Estimate
+    # The options of the task that it changes.
+    task_options: TaskOptions = MappingProxyType({})
 
 
 @dataclass
@@ -62,14 +66,19 @@ class Search:
 
     def choose(self, own: Candidate, *, may_grow: bool) -> Candidate | None:
         """The fastest candidate that fits, which is `own` unless another is better."""
+        best = self.fastest(may_grow=may_grow)
+        if self.hardware.fits(own.estimate) and (best is None or _is_as_good(own, best)):
+            return own
+        return best
+
+    def fastest(self, *, may_grow: bool) -> Candidate | None:
+        """The fastest candidate among the presets that fits."""
         sizes = self._micro_batch_sizes(may_grow=may_grow)
         best = self._fastest(sizes)
         # A size between two traced ones was judged by a guess.
         while best and self.tracer and best.settings.micro_batch_size not in self.tracer.traces:
             self.tracer.trace(best.settings.micro_batch_size)
             best = self._fastest(sizes)
-        if self.hardware.fits(own.estimate) and (best is None or _is_as_good(own, best)):
-            return own
         return best
 
     def _bases(self) -> list[Settings]:

@@ -54,13 +54,14 @@ def file_sizes(settings: Settings, inventory: Inventory) -> FileSizes:
     moments = sum(moment_bytes(settings, parameter) for parameter in trained)
     ema = sum(ema_bytes(settings, parameter) for parameter in trained)
 
-    # A network that is only partly trained is exported whole, and again with its EMA weights.
-    trained_networks = {parameter.network for parameter in trained}
+    # A network that is only partly trained is exported whole, and again with its EMA weights. A LoRA goes alone.
+    trained_networks = {parameter.network for parameter in trained} - inventory.adapted
     exported_frozen = FP32 * sum(inventory.count(trained=False, network=name) for name in trained_networks)
     exports = 2 if ema else 1
+    frozen = [each for each in inventory.parameters.values() if not each.trained and not each.quantized_bytes]
     return FileSizes(
         state_bytes=masters + moments + ema + inventory.buffer_bytes,
-        frozen_bytes=settings.dtype.itemsize * inventory.count(trained=False),
+        frozen_bytes=sum((FP32 if each.is_rounded else settings.dtype.itemsize) * each.numel for each in frozen),
         final_bytes=masters + ema + exports * exported_frozen,
     )
 

@@ -260,7 +260,7 @@ class _Stage3Footprint(Footprint):
         # A single rank computes with its shards where they lie.
         in_place = self.ranks == 1 and (self.on_cpu or not self.settings.offloads("param"))
         # The most elements that are gathered at once.
-        self._gathered = 0 if in_place else min(sum(numels), persistent + self.largest_module + ahead)
+        self._gathered = 0 if in_place else min(self.weights // self.width, persistent + self.largest_module + ahead)
 
     def fragment(self, numel: int) -> int:
         return math.ceil(numel / self.ranks)
@@ -276,7 +276,8 @@ class _Stage3Footprint(Footprint):
 
     def _weights(self) -> Held:
         shards = self.shard + sum(self.fragment(numel) for numel in self.frozen)
-        return held(HOST if self.settings.offloads("param") else DEVICE, weights=self.width * shards)
+        weights = self.width * shards + math.ceil(self.quantized_bytes / self.ranks)
+        return held(HOST if self.settings.offloads("param") else DEVICE, weights=weights)
 
     def resident(self) -> Held:
         common = self._weights() + held(DEVICE, buckets=self._bucket_bytes())
