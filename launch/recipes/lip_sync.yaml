@@ -1,4 +1,5 @@
 # Causal lip sync in two steps, with LipForcing's settings. docs/distillation.md gives the three stages.
+# Beside a 14B --task.teacher, give 1.3B models as --task.student and --task.critic.
 # Add --task.data, and check the memory with `dstrainer plan` first. The real weights have not been tried.
 task:
   class_path: Distill
@@ -9,8 +10,9 @@ task:
     width: 512
     cache: cache/latents
     clips: {frames: rate, fps: 25}
-    lip_sync: {enabled: true}
-    causal: {enabled: true, chunk: 3, window: 7, sink: 1}
+    # LipForcing also has a mask_image, LatentSync's mask.png, and a SyncNet as its scorer, neither centred nor clamped.
+    lip_sync: {enabled: true, features: all}
+    causal: {enabled: true, chunk: 3, window: 7, sink: 1, positions: window}
     student_times: [0.999, 0.769]
     guidance: 4.5
     guidance_times: [0.556, 0.882]

@@ -16,6 +16,7 @@ task:
     lip_sync:
       enabled: true
       encoder: demo/wav2vec2
+      features: all
     samples:
       count: 1
 output_dir: runs/lip_sync_tiny

@@ -1,4 +1,5 @@
 # A causal Wan 2.1 1.3B. Run it with --task.stage diffusion first, then with that run's final/ as --task.student.
+# Self-Forcing distils from the 14B: add it as --task.teacher, and this model as --task.critic.
 # Add --task.data, and check the memory with `dstrainer plan` first. The real weights have not been tried.
 task:
   class_path: Distill

@@ -18,6 +18,7 @@ from dstrainer.tasks.distill.dmd_losses import DmdLosses
 from dstrainer.tasks.distill.options import Causal, LipSync
 from dstrainer.tasks.distill.rollout import Conditions, roll_out
 from dstrainer.tasks.video import flow_matching
+from lip_sync import speakers
 from planning import plan_of
 from probes import assert_took_up_and_moved_on, probe
 from videos import REAL_CLIPS, as_run, built, frames_in, needs_real_clips, wan_options
@@ -38,15 +39,28 @@ def masked_velocity(stock, x, t, prompt, causal):
     mask = key // causal.chunk <= query // causal.chunk
     if causal.window:
         mask &= (key < causal.sink) | (key >= chunk_start + causal.chunk - (causal.window - causal.sink))
+
+    def masked(attention, hidden, _, __, rope):
+        return WanAttnProcessor()(attention, hidden, None, mask, rope)
+
+    def window_as_a_clip(attention, hidden, _, __, rope):
+        """Each chunk's window is cut out, and so numbered from 0."""
+        outputs = []
+        for rows in mask.split(4 * causal.chunk):
+            window = hidden[:, rows[0]]
+            positions = [table[:, : window.shape[1]] for table in rope]
+            outputs.append(WanAttnProcessor()(attention, window, None, None, positions)[:, -len(rows) :])
+        return torch.cat(outputs, 1)
+
     for block in stock.blocks:
-        block.attn1.processor = lambda attention, hidden, _, __, rope: WanAttnProcessor()(
-            attention, hidden, None, mask, rope
-        )
+        block.attn1.processor = window_as_a_clip if causal.positions == "window" else masked
     return stock(x, 1000 * t[:, frames], prompt).sample
 
 
 @pytest.mark.parametrize(
-    "causal", [Causal(enabled=True, chunk=2), Causal(enabled=True, window=7, sink=1)], ids=["all", "window"]
+    "causal",
+    [Causal(enabled=True, chunk=2), Causal(enabled=True, window=7), Causal(enabled=True, window=7, positions="window")],
+    ids=["all", "window", "window positions"],
 )
 @pytest.mark.parametrize("recomputed", [False, True])
 def test_the_cached_rollout_and_its_gradients_equal_masked_attention(demo, causal, recomputed):
@@ -73,32 +87,27 @@ def test_the_cached_rollout_and_its_gradients_equal_masked_attention(demo, causa
 
 def velocity_of_last(stock, past, x, t, prompt, causal):
     """No gradient reaches the keys and values of finished chunks."""
-    tokens = 4 * sum(chunk.shape[2] for chunk in past)
+    own = 4 * x.shape[2]
 
     def cut_off(module, inputs, output):
-        return torch.cat([output[:, :tokens].detach(), output[:, tokens:]], 1)
+        return torch.cat([output[:, :-own].detach(), output[:, -own:]], 1)
 
     hooks = [
         layer.register_forward_hook(cut_off)
         for block in stock.blocks
         for layer in (block.attn1.norm_k, block.attn1.to_v)
     ]
-    velocity = masked_velocity(stock, torch.cat([*past, x], 2), t, prompt, causal)[:, :, tokens // 4 :]
+    velocity = masked_velocity(stock, torch.cat([*past, x], 2), t, prompt, causal)[:, :, -x.shape[2] :]
     for hook in hooks:
         hook.remove()
     return velocity
 
 
-def test_the_first_stage_has_a_noise_level_for_each_chunk(demo):
+@pytest.mark.parametrize("window", [{}, {"window": 4, "positions": "window"}], ids=["all", "window positions"])
+def test_the_first_stage_has_a_noise_level_for_each_chunk(demo, window):
+    causal = Causal(enabled=True, chunk=2, **window)
     task = Distill(
-        **wan_options(
-            demo,
-            stage="diffusion",
-            num_frames=17,
-            causal=Causal(enabled=True, chunk=2),
-            text_length=8,
-            prompt_dropout=0,
-        )
+        **wan_options(demo, stage="diffusion", num_frames=17, causal=causal, text_length=8, prompt_dropout=0)
     )
     networks, batch = built(task, ["student"])
     given, seeds = task.clip_data.encoded(batch), batch["seed"]
@@ -154,13 +163,6 @@ def test_the_losses_are_dmd2s(demo, role, guided_times):
         torch.autograd.grad(each, net[role].proj_out.weight) for each, net in ((loss, networks), (expected, stock))
     )
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-3)
-
-
-def speakers(demo, **options):
-    return (
-        wan_options(demo, data=str(demo / "speakers-train.txt"), val_data=str(demo / "speakers-val.txt"), text_length=8)
-        | options
-    )
 
 
 def half_score(pixels, sounds):
@@ -241,7 +243,7 @@ def test_an_8_bit_run_with_ema_resumes_in_mid_cycle_and_its_student_samples(demo
     folder = demo / "speakers" / "val-0"
     given = [f"--video={folder}/sub_clip.mp4", f"--audio={folder}/audio.wav"] if name == "lips" else []
     assert main(["sample", str(run.folder / "final-ema"), str(tmp_path / "a.mp4"), "--prompt=a face", *given]) == 0
-    assert frames_in(tmp_path / "a.mp4").shape == (9, 32, 32, 3)
+    assert frames_in(tmp_path / "a.mp4").shape == (17 if name == "lips" else 9, 32, 32, 3)
 
 
 def test_one_checkpoint_starts_all_three_networks(demo, runs):
@@ -291,6 +293,9 @@ def test_the_real_wav2vec2_on_a_real_clip(demo, tmp_path):
         ({"validation_steps": [5]}, "1 to 4"),
         ({"causal": Causal(window=3)}, "at least chunk"),
         ({"student_every": 1}, "without critic_always"),
+        ({"expert": "high"}, "Leave out --task.expert"),
+        ({"time_range": (0, 0.5)}, "only to --task.stage diffusion"),
+        ({"conditioning": "control", "lip_sync": LipSync(enabled=True)}, "text with lip sync"),
         ({"lip_sync": LipSync(mask=(0, 1, 1, 0))}, "--task.lip_sync.mask"),
     ],
 )
