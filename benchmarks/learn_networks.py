@@ -144,7 +144,8 @@ def gliding_disc(draws: random.Random) -> torch.Tensor:
     return (4 * (0.5 - torch.hypot(x - across, y - down))).clamp(-1, 1).expand(3, -1, -1, -1)
 
 
-def motion(folder: Path, seeds: list[int]) -> Iterator[Outcome]:
+def write_gliding_discs(folder: Path) -> dict[str, Any]:
+    """Write the clips and the pretrained models, and return Motion's options for them."""
     draws, clips = random.Random(0), []
     for split, count in (("train", 512), ("val", 64)):
         (folder / split).mkdir()
@@ -161,8 +162,13 @@ def motion(folder: Path, seeds: list[int]) -> Iterator[Outcome]:
         "generator": TransformerSize(width=64, depth=2, heads=2),
     }
     options |= {"height": 16, "width": 16, "code_size": 16, "clip_augmentation": Augmentation(brightness=(0.8, 1.2))}
+    return options | {"pair_augmentation": Augmentation()}
+
+
+def motion(folder: Path, seeds: list[int]) -> Iterator[Outcome]:
+    options = write_gliding_discs(folder)
     for seed in seeds:
-        task = ShuffledCodes(**options, pair_augmentation=Augmentation())
+        task = ShuffledCodes(**options)
         # An extractor that learns as fast as the generator collapses before its codes are of any use.
         slow = {"extractor": NetworkConfig(lr=1e-4)}
         last = train(task, folder / f"run-{seed}", 1400, 8, 2e-3, seed=seed, networks=slow)[-1]

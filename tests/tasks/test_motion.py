@@ -9,23 +9,29 @@ from collections import Counter
 
 import pytest
 import torch
-from diffusers import AutoencoderKL
+import yaml
+from diffusers import AutoencoderKL, AutoencoderTiny
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import mse_loss
+from transformers import Dinov2WithRegistersConfig, Dinov2WithRegistersModel
 
 from cases import RunLog, train_all, train_here
 from dstrainer import UserError
 from dstrainer.cli import main
 from dstrainer.data.video.tar_shards import Shards, find_shards
+from dstrainer.models.motion.networks import MotionExtractor
+from dstrainer.models.sharded_loading import plain_context
 from dstrainer.tasks import Motion
 from dstrainer.tasks.motion.augment import augment
 from dstrainer.tasks.motion.frame_sampling import choose_frames
 from dstrainer.tasks.motion.options import MILD, STRONG, Augmentation, FrameDistance, TransformerSize
 from dstrainer.tasks.video import flow_matching
-from dstrainer.utils.seeding import derive_seed
+from dstrainer.utils.seeding import derive_seed, seed_host
+from launching import CHECKOUT
 from probes import assert_took_up_and_moved_on, probe
 from videos import REAL_CLIPS, as_run, built, frames_in, needs_real_clips, numbered, numbers_of, write_video
 
+RECIPE = CHECKOUT / "launch/recipes/motion.yaml"
 SIZE = {"width": 24, "depth": 1, "heads": 2}
 LEAN = {"precision": "bf16", "deepspeed": "zero3_offload", "ema.decay": 0.9, "task.samples.count": 1}
 LEAN["callbacks"] = [probe("Dump")]
@@ -75,6 +81,98 @@ def test_frames_share_one_augmentation_which_changes_from_draw_to_draw(ranges):
     still = torch.randint(256, (1, 3, 40, 60), dtype=torch.uint8).expand(3, -1, -1, -1)
     first, second = (augment(still, (32, 32), ranges, random.Random(seed)) for seed in range(2))
     assert torch.equal(first[0], first[2]) and (first - second).abs().mean() > 0.1
+
+
+@pytest.mark.parametrize(("version", "darkest"), [(None, 1), (2, -1), (1, -1)])
+def test_a_rotated_crop_repeats_the_border_except_in_a_run_that_began_with_black(demo, tmp_path, version, darkest):
+    write_video(tmp_path / "white.mp4", 0 * numbered(24) + 255, 6)
+    turned = Augmentation(degrees=45)
+    task = task_of(demo, data=str(tmp_path), clip_augmentation=turned, pair_augmentation=turned)
+    if version:
+        task.set_run_version(version)
+    seed_host("turn")
+    sample = task.train_data()[0]
+    for name in ("clip", "sources", "targets"):
+        assert sample[name].min().item() == pytest.approx(darkest, abs=0.02)
+
+
+@pytest.fixture(scope="module")
+def dismo_models(tmp_path_factory):
+    """Options for tiny models of the classes that DisMo starts from."""
+    folder = tmp_path_factory.mktemp("dismo-models")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2, "mlp_ratio": 2}
+    # As with the real one, its position embedding has to be resized.
+    config = Dinov2WithRegistersConfig(**sizes, image_size=48, patch_size=16, num_register_tokens=4)
+    Dinov2WithRegistersModel(config).save_pretrained(folder / "dino")
+    blocks = {"num_encoder_blocks": (1, 1, 1), "num_decoder_blocks": (1, 1, 1)}
+    widths = {"encoder_block_out_channels": (8, 8, 8), "decoder_block_out_channels": (8, 8, 8)}
+    AutoencoderTiny(**blocks, **widths).save_pretrained(folder / "vae")
+    return {"model": str(folder / "dino"), "vae": str(folder / "vae")}
+
+
+def test_registers_are_not_taken_for_patches(demo, dismo_models):
+    generator = task_of(demo, **dismo_models).build_networks(plain_context())["generator"]
+    frames = torch.rand(2, 3, 32, 32)
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    tokens = Dinov2WithRegistersModel.from_pretrained(dismo_models["model"])((frames - mean) / std).last_hidden_state
+    torch.testing.assert_close(generator.embed_sources(2 * frames - 1).flatten(1, 2), tokens[:, 1 + 4 :])
+
+
+def test_the_tiny_autoencoder_gives_diffusers_latents_and_frames(demo, dismo_models):
+    task = task_of(demo, **dismo_models)
+    vae = AutoencoderTiny.from_pretrained(dismo_models["vae"])
+    frames = 2 * torch.rand(4, 3, 32, 32) - 1
+    (latents,) = task._autoencoder.encode_each([frames], task.device)
+    torch.testing.assert_close(latents, vae.encode(frames).latents)
+    torch.testing.assert_close(task._autoencoder.decode(latents), vae.decode(latents).sample.clamp(-1, 1))
+    assert task.largest_batch(1)["latents"][0].shape == latents.shape
+
+
+def test_an_autoencoder_of_another_class_is_refused(demo):
+    with pytest.raises(UserError, match=r"--task\.vae.*holds AutoencoderKLWan.*AutoencoderKL or AutoencoderTiny"):
+        built(task_of(demo, vae=str(demo / "wan")))
+
+
+def test_the_norm_scales_each_code_to_a_mean_square_of_one_and_is_off_by_default(demo):
+    clips = 2 * torch.rand(2, 8, 3, 32, 32) - 1
+    plain = task_of(demo).build_networks(plain_context())["extractor"]
+    normed = task_of(demo, code_norm=True).build_networks(plain_context())["extractor"]
+    codes = plain(clips)
+    torch.testing.assert_close(normed(clips), codes / codes.square().mean(-1, keepdim=True).sqrt())
+    assert normed.state_dict().keys() - plain.state_dict().keys() == {"output_rms_norm.weight"}
+
+
+def test_the_recipe_has_dismos_sizes():
+    recipe = yaml.safe_load(RECIPE.read_text())
+    task = recipe["task"]["init_args"]
+    assert (task["model"], task["vae"]) == ("facebook/dinov2-with-registers-large", "madebyollin/taesd")
+    assert task["extractor"] == {"width": 1024, "depth": 20, "heads": 16}
+    assert recipe["optimizer"]["weight_decay"] == 0.01
+
+
+def test_the_recipe_learns_on_two_simulated_zero3_ranks_what_it_does_on_one_cpu(demo, dismo_models, tmp_path):
+    options = options_of(demo, **dismo_models, val_data=None)
+    job = {"config": RECIPE} | {f"task.{name}": value for name, value in options.items()}
+    job |= {"max_steps": 3, "global_batch_size": 2, "micro_batch_size": 1, "loader_workers": 0, "precision": "fp32"}
+    job |= {"optimizer.name": "adamw", "optimizer.lr": 0.01, "optimizer.eps": 1e-6, "schedule.warmup_steps": 0}
+    job |= {"task.samples.count": 1, "task.samples.steps": 1, "log_every": 1}
+    one, two = RunLog(tmp_path / "one"), RunLog(tmp_path / "two")
+    train_all(2, [job | {"deepspeed": "zero3", "output_dir": two.folder}], tmp_path, device="sim")
+    train_here(job | {"deepspeed": "zero2", "output_dir": one.folder, "task.samples.count": 0})
+    for name in ("loss", "code_std", "grad_norm"):
+        assert two.column(name) == pytest.approx(one.column(name), abs=1e-4)
+    assert len(frames_in(two.folder / "samples/step-00000003/0-video.mp4")) == 5
+
+    # Weight decay alone would change a weight by 3e-4 of its value at most.
+    start = load_file(f"{dismo_models['model']}/model.safetensors")
+    for network in ("extractor", "generator"):
+        weights = two.weights(f"final/{network}")
+        torch.testing.assert_close(weights, one.weights(f"final/{network}"), atol=1e-3, rtol=0)
+        learned = [name for name in start if not torch.allclose(weights[f"dino.{name}"], start[name], rtol=1e-3)]
+        assert {name.split(".")[2] for name in learned} == {"1", "2"}
+    gains = MotionExtractor.from_pretrained(two.folder / "final/extractor").output_rms_norm.weight
+    assert (gains - 1).abs().max() > 1e-3
 
 
 def test_the_loss_is_the_velocitys_error_at_a_logit_normal_time(demo):

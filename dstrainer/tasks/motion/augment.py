@@ -11,15 +11,27 @@ from dstrainer.tasks.motion.options import Augmentation
 _LUMA = (0.299, 0.587, 0.114)
 
 
-def augment(frames: torch.Tensor, size: tuple[int, int], ranges: Augmentation, rng: random.Random) -> torch.Tensor:
-    """Turn uint8 frames (T, 3, H, W) into floats of `size` in [-1, 1]. What a rotated crop overhangs is black."""
+def augment(
+    frames: torch.Tensor,
+    size: tuple[int, int],
+    ranges: Augmentation,
+    rng: random.Random,
+    *,
+    black_corners: bool = False,
+) -> torch.Tensor:
+    """Turn uint8 frames (T, 3, H, W) into floats of `size` in [-1, 1].
+
+    Where a rotated crop overhangs the frame, it repeats the border's pixels, or with `black_corners` is black.
+    """
     crop = _draw_crop((frames.shape[2], frames.shape[3]), size, ranges, rng)
     grid = affine_grid(crop[None], [1, 1, *size], align_corners=False)
     # As channels of one image, the frames share the work of finding each pixel.
     stacked = frames.flatten(0, 1)[None] / 255
     cropped = grid_sample(stacked, grid, padding_mode="border", align_corners=False).view(len(frames), 3, *size)
-    inside = grid[0].abs().amax(-1) <= 1
-    return _recolour(cropped * inside, ranges, rng) * 2 - 1
+    if black_corners:
+        inside = grid[0].abs().amax(-1) <= 1
+        cropped = cropped * inside
+    return _recolour(cropped, ranges, rng) * 2 - 1
 
 
 def _draw_crop(frame: tuple[int, int], size: tuple[int, int], ranges: Augmentation, rng: random.Random) -> torch.Tensor:

@@ -1,8 +1,10 @@
 """A video's motion clip, and its pairs of a source frame and a later target."""
 
+import logging
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,9 @@ from dstrainer.errors import UnreadableSample
 from dstrainer.tasks.motion.augment import augment
 from dstrainer.tasks.motion.frame_sampling import choose_frames, frames_spanned, stride_for
 from dstrainer.tasks.motion.options import Augmentation, FrameDistance
+from dstrainer.version import RUN_VERSION
+
+logger = logging.getLogger(__name__)
 
 # The smallest crop has half the side, so larger frames would only be thrown away.
 _LARGEST_ZOOM = 2
@@ -24,8 +29,10 @@ _LARGEST_ZOOM = 2
 class _ManifestVideos:
     """The videos of a manifest or a folder, with the methods of `Shards`."""
 
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self._rows = read_rows(path, captions=False, encoding=encoding)
+    def __init__(self, path: Path, encoding: str | None, run_version: int) -> None:
+        self._rows = read_rows(path, captions=False, encoding=encoding, run_version=run_version)
+        if any(row.mask or row.repeats > 1 for row in self._rows):
+            logger.warning("%s has loss masks or repeats, and Motion uses neither.", path)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -37,9 +44,12 @@ class _ManifestVideos:
         return Media(self._rows[number].files["video"])
 
 
-def open_videos(name: str, option: str, encoding: str | None = None) -> Shards | _ManifestVideos:
-    shards = find_shards(name, option)
-    return Shards(shards, option) if shards else _ManifestVideos(Path(name).expanduser().absolute(), encoding)
+def open_videos(
+    name: str, option: str, encoding: str | None = None, run_version: int = RUN_VERSION
+) -> Shards | _ManifestVideos:
+    if shards := find_shards(name, option):
+        return Shards(shards, option)
+    return _ManifestVideos(Path(name).expanduser().absolute(), encoding, run_version)
 
 
 def frames_at(
@@ -63,6 +73,7 @@ class MotionSamples:
     distance: FrameDistance
     clip_augmentation: Augmentation
     pair_augmentation: Augmentation
+    black_corners: bool = False
 
     @property
     def fingerprint(self) -> str:
@@ -85,14 +96,15 @@ class MotionSamples:
         frames = frames_at(media, info, choice.clip + choice.targets, self.size, _LARGEST_ZOOM)
         clip = frames[: self.num_frames]
         target_frames = frames[self.num_frames :]
+        augmented = partial(augment, size=self.size, rng=rng, black_corners=self.black_corners)
         pairs = []
         # The clip's last frames have no target.
         for pair in zip(clip, target_frames, strict=False):
-            pairs.append(augment(torch.stack(pair), self.size, self.pair_augmentation, rng))
+            pairs.append(augmented(torch.stack(pair), ranges=self.pair_augmentation))
         sources, targets = torch.stack(pairs).unbind(1)
         return {
             "seed": rng.getrandbits(62),
-            "clip": augment(clip, self.size, self.clip_augmentation, rng),
+            "clip": augmented(clip, ranges=self.clip_augmentation),
             "sources": sources,
             "targets": targets,
             "distances": torch.tensor(choice.distances),

@@ -26,6 +26,7 @@ from dstrainer.tasks.video.options import Request
 from dstrainer.tasks.video.size_checks import check_sizes
 from dstrainer.tasks.video.task import Batch, Networks, VideoTask
 from dstrainer.utils.seeding import derive_seed, seed_host_and_device
+from dstrainer.version import RUN_VERSION
 
 _SAMPLING_STEPS = 50
 _MAX_TRANSFERRED_FRAMES = 240
@@ -36,8 +37,8 @@ class Motion(VideoTask):
     """Train a motion extractor and a frame generator together, after DisMo.
 
     Args:
-        model: The DINOv2 of both networks: a folder, or a name on the Hugging Face hub.
-        vae: A frozen AutoencoderKL, or a pipeline that has one.
+        model: The DINOv2 of both networks, with or without registers: a folder, or a name on the Hugging Face hub.
+        vae: A frozen AutoencoderKL or AutoencoderTiny, or a pipeline that has one.
         data: Tar shards, as a file, a folder, a pattern or a range such as `s-{000..099}.tar`; or a manifest.
         val_data: The same, for validation, which has no augmentation.
         max_samples: Use only the first so many videos.
@@ -46,7 +47,9 @@ class Motion(VideoTask):
         clip_augmentation: What the extractor's clip gets.
         pair_augmentation: What each source and its target share.
         trained_blocks: The last blocks of the extractor's DINOv2 that are trained.
+        generator_trained_blocks: The last blocks of the generator's DINOv2 that are trained.
         code_size: Numbers in a code.
+        code_norm: End the extractor with an RMSNorm on each code.
         extractor: The extractor's transformer.
         generator: The generator's transformer.
         patch_size: The side of a generator's token, in latent pixels.
@@ -65,7 +68,9 @@ class Motion(VideoTask):
     clip_augmentation: Augmentation = field(default_factory=partial(replace, STRONG))
     pair_augmentation: Augmentation = field(default_factory=partial(replace, MILD))
     trained_blocks: int = 2
+    generator_trained_blocks: int = 0
     code_size: int = 128
+    code_norm: bool = False
     extractor: TransformerSize = field(default_factory=partial(TransformerSize, width=768, depth=12, heads=12))
     generator: TransformerSize = field(default_factory=partial(TransformerSize, width=1152, depth=28, heads=16))
     patch_size: int = 2
@@ -74,9 +79,15 @@ class Motion(VideoTask):
         super().__post_init__()
         self.require_positive("max_samples fps code_size patch_size distance.shape distance.rate")
         self.require_within(1, self.num_frames - 1, "distance.max_strides")
-        self.require_within(0, math.inf, "trained_blocks")
+        self.require_within(0, math.inf, "trained_blocks generator_trained_blocks")
         for option in ("clip_augmentation", "pair_augmentation", "extractor", "generator"):
             getattr(self, option).check(f"task.{option}")
+        self._run_version = RUN_VERSION
+
+    def set_run_version(self, version: int) -> None:
+        """Called by the trainer. A run from before version 3 goes on with black corners in its rotated crops."""
+        self._run_version = version
+        vars(self).pop("data_sets", None)
 
     @property
     def playing_fps(self) -> float:
@@ -114,7 +125,7 @@ class Motion(VideoTask):
     ) -> MotionSamples:
         require(name, option, name, "tar shards or a manifest")
         return MotionSamples(
-            videos=open_videos(name, f"--{option}", self.encoding),
+            videos=open_videos(name, f"--{option}", self.encoding, self._run_version),
             limit=self.max_samples,
             num_frames=self.num_frames,
             fps=self.fps,
@@ -122,6 +133,7 @@ class Motion(VideoTask):
             distance=self.distance,
             clip_augmentation=clip_augmentation,
             pair_augmentation=pair_augmentation,
+            black_corners=self._run_version < 3,
         )
 
     def build(self, context: BuildContext, *, only_to_sample: bool) -> dict[str, nn.Module]:
@@ -129,13 +141,14 @@ class Motion(VideoTask):
 
         shared = {"dino_config": self._dino.config, "code_size": self.code_size}
         latent_options = {"latent_channels": self._autoencoder.channels, "patch_size": self.patch_size}
-        trained = load_dino(self._dino, context, self.trained_blocks)
-        frozen = load_dino(self._dino, context, 0)
+        code_options = {"codes": self._num_codes, "code_norm": self.code_norm}
+        clip_dino = load_dino(self._dino, context, self.trained_blocks)
+        source_dino = load_dino(self._dino, context, self.generator_trained_blocks)
         # Loading draws other random numbers under ZeRO-3 than under the other stages.
         seed_host_and_device(context.seed, "motion")
         return {
-            "extractor": MotionExtractor(**shared, **vars(self.extractor), codes=self._num_codes, pretrained=trained),
-            "generator": FrameGenerator(**shared, **vars(self.generator), **latent_options, pretrained=frozen),
+            "extractor": MotionExtractor(**shared, **vars(self.extractor), **code_options, pretrained=clip_dino),
+            "generator": FrameGenerator(**shared, **vars(self.generator), **latent_options, pretrained=source_dino),
         }
 
     def recomputed_classes(self) -> list[str]:

@@ -3,17 +3,22 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from dstrainer.api.task import BuildContext, Loss
 from dstrainer.errors import UserError, require
+from dstrainer.models.families import family_of
 from dstrainer.models.sharded_loading import load_diffusers
-from dstrainer.models.wan.family import as_wan
-from dstrainer.models.wan.modalities import MODALITIES
+from dstrainer.models.video.options import ModelOptions
+from dstrainer.models.wan.family import WanFamily, as_wan
+from dstrainer.models.wan.modalities import MODALITIES, modality_prompt_asset
 from dstrainer.tasks.unified.data import UnifiedData
+from dstrainer.tasks.unified.precomputed_latents import embedding_file_bytes
 from dstrainer.tasks.video import flow_matching
 from dstrainer.tasks.video.clip_task import ClipTask
 from dstrainer.tasks.video.task import Batch, Networks
@@ -46,6 +51,8 @@ class UnifiedVideoFlow(TransformerOptions, ClipTask):
     Args:
         tasks: The three tasks' weights.
         sample_task: The task of the sample videos.
+        modality_prompts: The auxiliary stream's prompt by modality, such as `{depth: "A depth map; near is bright."}`,
+            or a .safetensors file that has its embedding as `emb`. By default it is the modality's name in a few words.
     """
 
     num_frames: int = 17
@@ -53,12 +60,20 @@ class UnifiedVideoFlow(TransformerOptions, ClipTask):
     width: int = 256
     tasks: TaskWeights = field(default_factory=TaskWeights)
     sample_task: Literal["text2all", "video2flow", "flow2video"] = "text2all"
+    modality_prompts: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_transformer_options(self)
         self.require_within(0, 1e9, "tasks.text2all tasks.video2flow tasks.flow2video")
         require(math.fsum(vars(self.tasks).values()), "task.tasks", vars(self.tasks), "above 0 for some task")
+        for modality, prompt in self.modality_prompts.items():
+            require(modality in MODALITIES, "task.modality_prompts", modality, f"one of {', '.join(MODALITIES)}")
+            require(prompt, f"task.modality_prompts.{modality}", prompt, "a text or a .safetensors file")
+
+    @cached_property
+    def family(self) -> WanFamily:
+        return as_wan(family_of(ModelOptions.of_task(self)), type(self).__name__)
 
     @cached_property
     def clip_data(self) -> UnifiedData:
@@ -67,7 +82,6 @@ class UnifiedVideoFlow(TransformerOptions, ClipTask):
     def build(self, context: BuildContext, *, only_to_sample: bool) -> dict[str, nn.Module]:
         from dstrainer.models.wan.two_stream_transformer import TwoStreamWan
 
-        as_wan(self.family, type(self).__name__)
         if self.family.transformer.config["in_channels"] != self.family.vae.channels:
             raise UserError(
                 f"{self.family.transformer} takes a condition on further channels. Give a text-to-video model."
@@ -139,7 +153,24 @@ class UnifiedVideoFlow(TransformerOptions, ClipTask):
         return dict(zip(names, self.family.vae.decode(latents), strict=True))
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | self.transformer_identity(self.family)
+        identity = super().identity() | self.transformer_identity(self.family)
+        for modality, prompt in self.clip_data.given_prompts.items():
+            described = prompt if isinstance(prompt, str) else xxhash.xxh3_64_hexdigest(embedding_file_bytes(prompt))
+            identity.setdefault("modality_prompts", {})[modality] = described
+        return identity
+
+    def save_config(self, name: str, network: nn.Module, folder: Path) -> None:
+        """Also write the embeddings that were given, so that `dstrainer sample` needs none of the training data."""
+        for modality, prompt in self.clip_data.chosen_prompts.items():
+            if isinstance(prompt, Tensor):
+                asset = modality_prompt_asset(modality)
+                (folder / asset).parent.mkdir(exist_ok=True)
+                (folder / asset).write_bytes(embedding_file_bytes(prompt))
+                self._options["modality_prompts"][modality] = asset
+        if not isinstance(self.data, str):
+            for data_set in self._options["data"]:
+                data_set["latents"] = None
+        super().save_config(name, network, folder)
 
 
 def _velocities(networks: Networks, inputs: dict[str, Tensor], t: Tensor, prompt: Tensor) -> dict[str, Tensor]:

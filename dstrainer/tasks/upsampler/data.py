@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dstrainer.data.video.clip_sampler import Clip, ClipSampler
@@ -68,8 +69,10 @@ class UpsamplerData(ClipData):
         large = self.zero_latents()
         height = round(large.shape[2] / self.task.scale)
         width = round(large.shape[3] / self.task.scale)
-        small = large[..., :height, :width].clone()
-        return {"large": large, "small": small}
+        sample = {"large": large, "small": large[..., :height, :width].clone()}
+        if self.task.pixel_weight:
+            sample["pixels"] = torch.zeros(3, *self.largest_shape, dtype=torch.uint8)
+        return sample
 
     def requested(self, request: Request) -> dict[str, Any]:
         """Take the request's video as the small clip, at its own size and rate."""
