@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--lora", choices=["adapter", "merged", "raw"], help="As peft's adapter, merged, or under its names in memory.")
     add("--lora_alpha", type=float, help="LoRA's alpha, if there is no adapter_config.json.")
     add("--config_from", help="A model's or adapter's folder to take the config and tokenizer from.")
-    add("--base_model", help="For --lora merged, the folder of the unquantized base, if the checkpoint lacks it.")
+    add("--base_model", help="For --lora merged, the base model's folder or Wan's file, if the checkpoint lacks it.")
     add("--copy_tied", action="store_true", help="Store a tied tensor under each of its names.")
     add("--allow_missing", action="store_true", help="Go on if the checkpoint lacks some of the model's tensors.")
     add("--max_shard_size", help="Split the weights into files of at most this size.")

@@ -15,6 +15,7 @@ from dstrainer.checkpoint.source import Source
 from dstrainer.errors import UserError
 from dstrainer.export.saved_naming import skeleton_of
 from dstrainer.export.select_networks import Network
+from dstrainer.export.wan_base import check_against_task, has_wan_ai_names, translated_tensors
 from dstrainer.tensors.info import TensorInfo
 from dstrainer.tensors.keys import DEFAULT_NETWORK, split_key, tensor_key
 
@@ -26,15 +27,19 @@ _COMPARED_ELEMENTS = 4096
 
 def with_base_model(network: Network, folder: Path) -> Network:
     """The network with every tensor of its model. Its own tensors and files come before the base model's."""
-    base = open_weights(folder) if folder.is_dir() else None
-    assets = base.assets(DEFAULT_NETWORK) if base else {}
+    base = open_weights(folder) if folder.exists() else None
+    if base and has_wan_ai_names(base):
+        loaded = translated_tensors(network, base)
+        state = _on_meta_device(loaded)
+        _check_same_model(network, loaded, state, folder)
+        return _with_lacking_tensors(network, base, loaded, state)
+    assets = base.assets(DEFAULT_NETWORK) if base and folder.is_dir() else {}
     if base is None or CONFIG not in assets:
         raise UserError(f"--base_model {folder} is not a folder with a model's weights and {CONFIG}. Name one that is.")
     config = parse_object(assets[CONFIG], folder / CONFIG)
     if _QUANTIZATION in config:
         raise UserError(f"--base_model {folder} is quantized. Name the model's 16- or 32-bit weights.")
-    if config.get("_class_name") == "WanModel":
-        raise UserError(f"--base_model {folder} has Wan-AI's layout. Name the transformer in diffusers' layout.")
+    check_against_task(network, folder)
     if CONFIG in network.assets:
         assets = {CONFIG: json_bytes({name: value for name, value in network.config.items() if name != _QUANTIZATION})}
         assets = network.assets | assets
@@ -46,12 +51,16 @@ def with_base_model(network: Network, folder: Path) -> Network:
     return _with_lacking_tensors(completed, base, loaded, state)
 
 
+def _on_meta_device(tensors: dict[str, LazyTensor]) -> dict[str, torch.Tensor]:
+    return {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors.items()}
+
+
 def _as_in_memory(network: Network, base: Source) -> tuple[dict[str, LazyTensor], dict[str, torch.Tensor]]:
     """The base's tensors under their names in memory, and the model's state dict on the meta device."""
     stored = {split_key(key)[1]: LazyTensor.in_source(base, key) for key in base.tensors}
     if "_diffusers_version" in network.config:
         # diffusers saves a model as it is in memory.
-        return stored, {name: torch.empty(tensor.shape, device="meta") for name, tensor in stored.items()}
+        return stored, _on_meta_device(stored)
     skeleton = skeleton_of(network)
     if skeleton is None:
         raise UserError(

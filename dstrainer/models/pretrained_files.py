@@ -13,8 +13,8 @@ import xxhash
 from safetensors import SafetensorError
 
 from dstrainer.checkpoint.formats.hf_files import CONFIG, parse_object, read_small_file, read_weight_map
+from dstrainer.checkpoint.weights import Weights
 from dstrainer.errors import UserError
-from dstrainer.models.weights import Weights
 
 PIPELINE_INDEX = "model_index.json"
 _WEIGHT_FILE_STEMS = ("diffusion_pytorch_model", "model")

@@ -15,6 +15,7 @@ from dstrainer.errors import UserError
 from dstrainer.plan.encoder_memory import EncoderMemory, HasEncoders
 from dstrainer.tensors.keys import split_key
 from dstrainer.tensors.quantized import quantized_weights, require_layout_for
+from dstrainer.tensors.unsaved import unsaved_parameters
 from dstrainer.zero.build_networks import checked_networks, full_shape, model_size
 from dstrainer.zero.config.settings import ModelSize, Settings
 from dstrainer.zero.task_module import TaskModule
@@ -29,6 +30,7 @@ class ParameterShape:
     quantized_bytes: int = 0
     # Whether loading rounds it. If it is frozen, checkpoints then store it in fp32.
     is_rounded: bool = False
+    is_saved: bool = True
 
     @property
     def numel(self) -> int:
@@ -114,16 +116,16 @@ def take_inventory(
     module = TaskModule(task, networks)
     groups = module.group_settings(config.optimizer.groups)
     quantized = quantized_weights(module)
+    unsaved = unsaved_parameters(module)
     shapes = {}
     for key, (parameter, _) in module.keyed_parameters().items():
         network = split_key(key)[0]
         trained = parameter.requires_grad and not groups[key].frozen
         if weight := quantized.get(parameter):
-            shapes[key] = ParameterShape(network, weight.shape, trained=False, quantized_bytes=weight.nbytes)
+            shape = ParameterShape(network, weight.shape, trained=False, quantized_bytes=weight.nbytes)
         else:
-            shapes[key] = ParameterShape(
-                network, full_shape(parameter), trained, is_rounded=hasattr(parameter, ATTRIBUTE)
-            )
+            shape = ParameterShape(network, full_shape(parameter), trained, is_rounded=hasattr(parameter, ATTRIBUTE))
+        shapes[key] = replace(shape, is_saved=parameter not in unsaved)
     if not any(shape.trained for shape in shapes.values()):
         raise UserError("There is nothing to plan: the task or --optimizer.groups freezes every parameter.")
     return Inventory(

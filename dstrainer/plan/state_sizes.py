@@ -58,7 +58,7 @@ def file_sizes(settings: Settings, inventory: Inventory) -> FileSizes:
     trained_networks = {parameter.network for parameter in trained} - inventory.adapted
     exported_frozen = FP32 * sum(inventory.count(trained=False, network=name) for name in trained_networks)
     exports = 2 if ema else 1
-    frozen = [each for each in inventory.parameters.values() if not each.trained and not each.quantized_bytes]
+    frozen = [each for each in inventory.parameters.values() if each.is_saved and not each.trained]
     return FileSizes(
         state_bytes=masters + moments + ema + inventory.buffer_bytes,
         frozen_bytes=sum((FP32 if each.is_rounded else settings.dtype.itemsize) * each.numel for each in frozen),

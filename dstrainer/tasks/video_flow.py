@@ -14,6 +14,7 @@ from dstrainer.tasks.video.clip_task import ClipTask
 from dstrainer.tasks.video.flow_data import FlowData
 from dstrainer.tasks.video.task import Batch, Networks
 from dstrainer.tasks.video.transformer_options import TransformerOptions, check_transformer_options
+from dstrainer.tensors.unsaved import mark_unsaved
 
 _SAMPLING_STEPS = 30
 _OTHER_EXPERT = "other_expert"
@@ -65,6 +66,7 @@ class VideoFlow(TransformerOptions, ClipTask):
         networks = {"transformer": self.adapted(self.family, model, context, *trained_in_full)}
         if (only_to_sample or self._makes_samples) and self._other_expert:
             other, _ = self._other_expert.load(context, self.quantize)
+            mark_unsaved(other)
             networks[_OTHER_EXPERT] = other.requires_grad_(False)
         return networks
 

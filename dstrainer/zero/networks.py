@@ -9,7 +9,7 @@ from torch import nn
 from dstrainer.api.task import Task
 from dstrainer.errors import UserError
 from dstrainer.tensors.keys import split_key
-from dstrainer.tensors.quantized import quantized_weights
+from dstrainer.tensors.unsaved import unsaved_parameters
 from dstrainer.zero.activation_checkpointing import enable_recomputation
 from dstrainer.zero.block_compile import compile_blocks, make_compiler
 from dstrainer.zero.build_networks import cast_and_place, gather_adapted_experts_whole
@@ -25,12 +25,12 @@ class Networks:
         config = settings.config
         self.by_name = dict(built)
         self.module = TaskModule(task, built)
-        # Each parameter under its first key, and the other keys that it is tied to. Quantized ones are never stored.
+        # Each parameter under its first key, and the other keys that it is tied to. Only those that are saved.
         self.parameters: dict[str, nn.Parameter] = {}
         self.aliases: dict[str, tuple[str, ...]] = {}
-        quantized = quantized_weights(self.module)
+        unsaved = unsaved_parameters(self.module)
         for key, (parameter, aliases) in self.module.keyed_parameters().items():
-            if parameter not in quantized:
+            if parameter not in unsaved:
                 self.parameters[key] = parameter
                 self.aliases[key] = aliases
 

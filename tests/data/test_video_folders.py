@@ -15,6 +15,7 @@ from dstrainer.data.video.dataset import ClipSet, Part
 from dstrainer.data.video.manifest import read_rows
 from dstrainer.data.video.options import Clips
 from dstrainer.data.video.paired_files import with_masks_from
+from dstrainer.models.wan.modalities import MODALITIES
 from videos import numbered, numbers_of, write_video
 
 
@@ -105,6 +106,12 @@ def test_a_folder_of_control_videos_is_never_trained_on(tmp_path, caplog, name):
     assert "control videos, which this task does not use" in caplog.text
     rows = read_rows(tmp_path, partners=["control"])
     assert described(tmp_path, rows) == [("videos/a.mp4", "a cat", {"control": f"{name}/a.webm"})]
+
+
+@pytest.mark.parametrize("modality", MODALITIES)
+def test_nor_is_a_folder_of_any_modality(tmp_path, modality):
+    folder_of(tmp_path, {"a.mp4": "", "a.txt": "a cat", f"{modality}/a.mp4": ""})
+    assert described(tmp_path, read_rows(tmp_path)) == [("a.mp4", "a cat", {})]
 
 
 def test_captioned_clips_of_masks_are_clips(tmp_path):

@@ -103,6 +103,7 @@ def fp8(base, tmp_path_factory):
     torch.manual_seed(0)
     weights = {name: weight + 0.01 * torch.randn_like(weight) for name, weight in base.items()}
     stored, meant = as_scaled_fp8(weights, "scale_weight")
+    stored["blocks.0.cross_attn.norm_added_q.weight"] = torch.ones(64)
     stored["scaled_fp8"] = torch.zeros(2, dtype=torch.float8_e4m3fn)
     file = tmp_path_factory.mktemp("fp8") / "wan_fp8_scaled.safetensors"
     save_file({f"model.diffusion_model.{name}": tensor for name, tensor in stored.items()}, file)

@@ -307,6 +307,42 @@ def test_samples_use_the_trained_expert_and_the_other_as_diffusers_does(files, e
         teach(files, export)
 
 
+def test_a_resume_may_add_or_drop_the_other_expert(files, tmp_path):
+    for step, count in enumerate([1, 0, 1], 1):
+        task = {"samples": {"count": count, "steps": 1}}
+        train_here(job(files, "a14b-low", "diffusers", task, output_dir=tmp_path, max_steps=step))
+        assert not list(RunLog(tmp_path).checkpoint(step).glob("frozen-*"))
+    assert list(tmp_path.glob("samples/step-00000003/*.mp4"))
+
+
+def merge(source, out, base):
+    return main(["export", str(source), str(out), "--lora=merged", f"--base_model={base}"])
+
+
+def test_an_experts_lora_merges_with_its_own_base_in_any_layout_and_stays_that_expert(files, tmp_path, capsys):
+    task = {"lora": {"rank": 2}, "quantize": "fp8", "val_data": None}
+    run = tmp_path / "run"
+    train_here(job(files, "a14b-low", "diffusers", task, output_dir=run) | {"validation.at_start": False})
+    pipeline = files.folder / "a14b"
+    assert merge(run / "final", tmp_path / "wrong", pipeline / "transformer") == 2
+    assert "adapts the low-noise expert" in capsys.readouterr().err
+    assert merge(run, tmp_path / "wrong", files.options("a14b", "fp8", "high")["transformer"]) == 2
+    assert "is not the model that" in capsys.readouterr().err
+
+    assert merge(run / "final", tmp_path / "merged", pipeline / "transformer_2") == 0
+    assert lone_expert(Component(str(tmp_path / "merged"), "--task.teacher")) == "low"
+    single = files.options("a14b", "fp8", "low")["transformer"]
+    for name, base in {"fp8": single, "wan-ai": f"{files.options('a14b', 'wan-ai')['model']}/low_noise_model"}.items():
+        assert merge(run, tmp_path / name, base) == 0
+        assert_same_bits(RunLog(tmp_path).weights(name), RunLog(tmp_path).weights("merged"))
+
+
+def test_an_i2v_expert_is_refused_beside_the_t2v_model(files):
+    file = files.options("a14b-i2v", "fp8", "high")["transformer"]
+    with pytest.raises(UserError, match="takes 36 channels, and the experts of"):
+        loaded(flow(files, "a14b-high", transformer=file, conditioning="first_frame"))
+
+
 def test_plan_counts_the_other_expert_only_for_samples(files):
     with_samples = plan_of(job(files, "a14b-low", "fp8", {"samples": {"count": 1}}))["networks"]
     assert with_samples["other_expert"]["frozen"] == with_samples["transformer"]["trained"]

@@ -112,6 +112,9 @@ def call(pipeline, case, prompt, pixels, **options):
         options |= {"video": video[:, :5], "num_frames": frames}
     elif frames > 1:
         options |= {"image": video[:, 0], "num_frames": frames}
+    if frames > 1:
+        # At this rate diffusers leaves the rotary positions unscaled.
+        options["fps"] = 24
     # The stand-in for torchvision is there only now, so no run can lean on it.
     with (
         mock.patch.object(transformer_cosmos, "transforms", TRANSFORMS, create=True),

@@ -20,6 +20,8 @@ class ComfyModel:
     renaming: Renaming
     # The one of MODEL_PREFIXES that its published files have.
     prefix: str = ""
+    # Found in the names of what its published files hold, and no model reads.
+    unused: tuple[str, ...] = ()
 
 
 def _unchanged(*names: str) -> dict[str, str]:
@@ -57,14 +59,21 @@ _COSMOS = Renaming(
         "norm3.linear_2": "adaln_modulation_mlp.2",
     },
 )
+# Counters of its training, rotary tables, and Transformer Engine's state.
+_COSMOS_UNUSED = ("accum_", "pos_embedder.seq", "pos_embedder.dim_", "._extra_state")
 _QWEN_IMAGE = Renaming(
     outside_blocks=_unchanged("img_in", "txt_in", "txt_norm", "time_text_embed", "norm_out", "proj_out"),
     block_lists=_unchanged("transformer_blocks"),
     inside_block=_unchanged("attn", "img_mod", "txt_mod", "img_mlp", "txt_mlp"),
 )
 MODELS = (
-    ComfyModel("Wan", ("WanTransformer3DModel", "DistilledWan", "TwoStreamWan"), wan_names.TO_ORIGINAL),
-    ComfyModel("Cosmos-Predict2", ("CosmosTransformer3DModel",), _COSMOS, prefix="net."),
+    ComfyModel(
+        "Wan",
+        ("WanTransformer3DModel", "DistilledWan", "TwoStreamWan"),
+        wan_names.TO_ORIGINAL,
+        unused=("norm_added_q",),
+    ),
+    ComfyModel("Cosmos-Predict2", ("CosmosTransformer3DModel",), _COSMOS, prefix="net.", unused=_COSMOS_UNUSED),
     ComfyModel("Qwen-Image", ("QwenImageTransformer2DModel",), _QWEN_IMAGE),
 )
 

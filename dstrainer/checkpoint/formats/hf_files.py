@@ -15,6 +15,8 @@ MAX_ASSET_BYTES = 256 * 2**20
 _PATTERNS = (
     CONFIG,
     ADAPTER_CONFIG,
+    TASK_FILE,
+    "modality_prompts/*.safetensors",
     "generation_config.json",
     "*processor_config.json",
     "tokenizer.json",

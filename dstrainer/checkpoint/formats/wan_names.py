@@ -4,6 +4,8 @@ Both spellings have a `blocks.N.norm2` and a `blocks.N.norm3`, the other way rou
 only, and only if it is known to be in the other spelling.
 """
 
+from typing import TypeVar
+
 from dstrainer.checkpoint.formats.renaming import Renaming
 
 _ATTENTION = {
@@ -46,6 +48,25 @@ _TO_DIFFUSERS = Renaming(
     },
 )
 TO_ORIGINAL = _TO_DIFFUSERS.inverse()
+
+# The beginnings of the other models' names in an all-in-one checkpoint.
+BESIDE_TRANSFORMER = ("vae.", "text_encoders.")
+# The folders of A14B's experts in a pipeline of diffusers.
+PIPELINE_EXPERTS = {"high": "transformer", "low": "transformer_2"}
+_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
+
+_Tensor = TypeVar("_Tensor")
+
+
+def in_diffusers_names(tensors: dict[str, _Tensor]) -> dict[str, _Tensor]:
+    """The tensors of a transformer's file, however that spells them."""
+    for prefix in _PREFIXES:
+        if f"{prefix}patch_embedding.weight" in tensors:
+            tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+    # A file may have diffusers' names already, and translating those would swap two norms.
+    if "head.modulation" in tensors:
+        tensors = {diffusers_name(name): tensor for name, tensor in tensors.items()}
+    return tensors
 
 
 def diffusers_name(wan_name: str) -> str:

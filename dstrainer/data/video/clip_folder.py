@@ -33,7 +33,8 @@ _MANIFEST = re.compile(r"metadata([-_].*)?\.(csv|tsv|jsonl)", re.IGNORECASE)
 _JSON_MANIFESTS = ("metadata.json", CAPTION_MAP)
 _LOSS_MASK = "loss_mask"
 # The column that a subfolder of each name stands for. A plural means the same.
-_PAIRED_FOLDERS = {"mask": _LOSS_MASK, "depth": "depth"} | dict.fromkeys(CONTROL_NAMES, "control")
+_PAIRED_FOLDERS = {"mask": _LOSS_MASK} | dict.fromkeys(CONTROL_NAMES, "control")
+_PAIRED_FOLDERS |= {name: name for name in ("depth", "raft", "segmentation", "skeleton", "densepose")}
 
 
 class ClipFolder:

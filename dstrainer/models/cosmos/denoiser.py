@@ -17,8 +17,7 @@ from dstrainer.models.pretrained_files import Component
 from dstrainer.models.sharded_loading import load_diffusers
 from dstrainer.models.video.family import Denoiser
 
-# The defaults of diffusers' Video2World pipeline, which samples the export. The frame rate scales the rotary positions.
-_FPS = 16
+# The default of diffusers' Video2World pipeline.
 _GIVEN_SIGMA = 1e-4
 _GIVEN_TIME = _GIVEN_SIGMA / (1 + _GIVEN_SIGMA)
 
@@ -67,7 +66,8 @@ class CosmosDenoiser(Denoiser):
             hidden_states=torch.cat(channels, dim=1).to(dtype),
             timestep=t.float(),
             encoder_hidden_states=prompt.to(dtype),
-            fps=_FPS,
+            # A rate would scale the rotary positions, which neither NVIDIA nor ComfyUI does.
+            fps=None,
             return_dict=False,
         )[0].float()
 

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from dstrainer.checkpoint.weights import StoredTensor, Weights
 from dstrainer.errors import UserError
 from dstrainer.models.pretrained_files import Component
-from dstrainer.models.weights import StoredTensor, Weights
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dstrainer.checkpoint.formats.renaming import Renaming
+from dstrainer.checkpoint.weights import StoredTensor
 from dstrainer.models.wan.converted import Converted, Shapes, count_numbered
-from dstrainer.models.weights import StoredTensor
 
 _UMT5_NAMES = Renaming(
     outside_blocks={

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dstrainer.checkpoint.formats.hf_files import CONFIG, TASK_FILE, read_object
+from dstrainer.checkpoint.formats.wan_names import PIPELINE_EXPERTS
 from dstrainer.errors import UserError
 from dstrainer.models.pretrained_files import PIPELINE_INDEX, Component
 from dstrainer.models.wan.layouts import EXPERT_FOLDERS, expert_folders_in, is_wan_ai
@@ -13,7 +14,6 @@ from dstrainer.models.wan.transformer_files import TransformerFiles
 # Wan-AI's folders do not state them.
 _TEXT_TO_VIDEO_BOUNDARY = 0.875
 _IMAGE_TO_VIDEO_BOUNDARY = 0.9
-_PIPELINE_FOLDERS = {"high": "transformer", "low": "transformer_2"}
 # As in wan2.2_t2v_high_noise_14B, wan22LowNoise and Wan2_2-T2V-A14B-LOW_fp8, but not in flow_noise.
 _EXPERT_IN_NAME = re.compile(r"(?<![a-z])(high|low)_?noise|a14b_(high|low)(?![a-z])")
 _BETWEEN_WORDS = re.compile(r"[- .]|(?<=[a-z])(?=[A-Z])")
@@ -42,7 +42,7 @@ def experts_in(model: Component) -> Experts | None:
         return None
     if not isinstance(boundary, float) or not 0 < boundary < 1:
         raise UserError(f"{model} has two transformers. Give its {PIPELINE_INDEX} a boundary_ratio between 0 and 1.")
-    return Experts(boundary, {expert: model.part(name) for expert, name in _PIPELINE_FOLDERS.items()})
+    return Experts(boundary, {expert: model.part(name) for expert, name in PIPELINE_EXPERTS.items()})
 
 
 def _in_wan_ai_folder(model: Component) -> Experts | None:
@@ -63,7 +63,7 @@ def lone_expert(source: Component) -> str | None:
     path = path.absolute()
     if (path / TASK_FILE).is_file():
         return _trained_expert(path / TASK_FILE)
-    for expert, name in _PIPELINE_FOLDERS.items():
+    for expert, name in PIPELINE_EXPERTS.items():
         if path.name == name and experts_in(Component(str(path.parent), source.option)):
             return expert
     found = _EXPERT_IN_NAME.search(_BETWEEN_WORDS.sub("_", path.name).lower())

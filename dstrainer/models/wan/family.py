@@ -68,7 +68,20 @@ class WanFamily(Family):
         else:
             component = layouts.transformer_in(source, self._head_width)
         component.config_of(self.transformer_class)
+        if expert and source.local_file():
+            self._check_like_own(expert, component)
         return self._fitting_the_vae(component)
+
+    def _check_like_own(self, expert: str, file: Component) -> None:
+        """A14B's T2V and I2V differ in the boundary and in the other expert, and both come from the model."""
+        own = self.experts.files[expert] if self.experts else None
+        config = own.read_json(CONFIG) if own and own.has(CONFIG) else {}
+        channels = config.get("in_channels") or config.get("in_dim")
+        if channels not in (None, file.config["in_channels"]):
+            raise UserError(
+                f"{file} takes {file.config['in_channels']} channels, and the experts of {self.options.pipeline} "
+                f"{channels}. Give as --task.model the A14B that it comes from, T2V or I2V."
+            )
 
     def other_transformer(self, location: str, option: str) -> Component:
         """The files of a further transformer, such as a teacher, that this option names. It must serve at all times."""

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from dstrainer.checkpoint.formats.hf_files import CONFIG
-from dstrainer.checkpoint.formats.wan_names import diffusers_name
+from dstrainer.checkpoint.formats.wan_names import BESIDE_TRANSFORMER, in_diffusers_names
+from dstrainer.checkpoint.weights import StoredTensor
 from dstrainer.errors import UserError
 from dstrainer.models.wan.converted import Converted, Shapes, count_numbered
-from dstrainer.models.weights import StoredTensor
 
 TRANSFORMER_CLASS = "WanTransformer3DModel"
 # Of every published Wan. No tensor's shape shows it.
 HEAD_WIDTH = 128
 
-_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
 _IMAGE_EMBEDDER = "condition_embedder.image_embedder"
 
 
@@ -22,17 +21,10 @@ _IMAGE_EMBEDDER = "condition_embedder.image_embedder"
 class TransformerFiles(Converted):
     head_width: int = HEAD_WIDTH
     description = "a Wan transformer"
-    # In an all-in-one checkpoint.
-    other_models = ("vae.", "text_encoders.")
+    other_models = BESIDE_TRANSFORMER
 
     def translate(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-        for prefix in _PREFIXES:
-            if f"{prefix}patch_embedding.weight" in tensors:
-                tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
-        # A file may have diffusers' names already, and translating those would swap two norms.
-        if "head.modulation" in tensors:
-            tensors = {diffusers_name(name): tensor for name, tensor in tensors.items()}
-        return tensors
+        return in_diffusers_names(tensors)
 
     def config_for(self, shapes: Shapes) -> dict[str, Any]:
         if any(name.startswith("vace_") for name in shapes):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from dstrainer.checkpoint.formats.renaming import Renaming
+from dstrainer.checkpoint.weights import StoredTensor
 from dstrainer.errors import UserError
 from dstrainer.models.wan.converted import Converted, Shapes, count_numbered
-from dstrainer.models.weights import StoredTensor
 
 _LEVELS = 4
 _CHANNELS_2_1 = 16

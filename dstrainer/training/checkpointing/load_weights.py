@@ -24,7 +24,7 @@ from dstrainer.errors import UserError
 from dstrainer.models.multimodal import is_in_tower, tower_names
 from dstrainer.tensors.info import TensorInfo, of_networks
 from dstrainer.tensors.keys import split_key, tensor_key
-from dstrainer.training.checkpointing.lora_spellings import is_diff, live_keys_by_spelling
+from dstrainer.training.checkpointing.lora_spellings import is_diff, is_unused, live_keys_by_spelling
 from dstrainer.training.checkpointing.scaled_weights import with_scales_applied
 from dstrainer.training.checkpointing.stored_lora import StoredLora
 from dstrainer.utils.text import abridged
@@ -163,6 +163,7 @@ class WeightLoader:
         lora = StoredLora(source, {translate(key): key for key in source.tensors}, live, networks)
         match = match_tensors(lora.acceptable_tensors(), source, translate)
         lora.excuse(match)
+        match.mismatches["unexpected"] = [key for key in match.mismatches["unexpected"] if not is_unused(key, networks)]
         self._excuse_towers(match, source)
         return match, lora
 

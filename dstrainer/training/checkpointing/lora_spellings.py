@@ -36,6 +36,13 @@ def is_diff(stored_key: str, live_key: str) -> bool:
     return stored_key.endswith(_DIFF_ENDINGS) and not live_key.endswith(_DIFF_ENDINGS)
 
 
+def is_unused(key: str, networks: Mapping[str, nn.Module]) -> bool:
+    """Whether published files of the network's model hold such a tensor in vain."""
+    network, name = split_key(key)
+    model = _comfy_model(networks.get(network))
+    return model is not None and any(part in name for part in model.unused)
+
+
 def _comfy_model(network: Any) -> ComfyModel | None:
     if hasattr(type(network), "get_base_model"):
         network = network.get_base_model()

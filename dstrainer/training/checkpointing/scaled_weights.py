@@ -7,8 +7,8 @@ from dataclasses import replace
 from dstrainer.checkpoint.conversion.lazy import LazyTensor
 from dstrainer.checkpoint.conversion.loaded_source import LoadedSource
 from dstrainer.checkpoint.source import Source
+from dstrainer.checkpoint.weights import Weights
 from dstrainer.errors import UserError
-from dstrainer.models.weights import Weights
 from dstrainer.tensors.keys import split_key
 
 # SCB is bitsandbytes' name for the scales of an int8 weight.
