@@ -193,7 +193,7 @@ def wan_5b(demo, tmp_path_factory):
     return published_wan(demo, "5b", tmp_path_factory.mktemp("5b") / "wan")
 
 
-@pytest.mark.parametrize(("recipe", "billions"), [("video_flow_5b", 5.0), ("unified", 5.01), ("upsampler", 0.49)])
+@pytest.mark.parametrize(("recipe", "billions"), [("video_flow_5b", 5.0), ("unified", 5.01), ("upsampler", 0.12)])
 def test_plan_gives_figures_for_the_real_shape(wan_5b, recipe, billions):
     plan = plan_of(
         {
@@ -217,7 +217,9 @@ def test_plan_gives_figures_for_the_real_shape(wan_5b, recipe, billions):
     assert weights + device["activations"] <= plan["device_bytes"] <= sum(device.values())
     assert device["activations"] > 2**27
     processes = 8 * (1 + options.get("loader_workers", 0)) * plan["parts"]["host"]["process"]
-    assert plan["node_host_bytes"] == pytest.approx((6.2 + ema) * count + processes, rel=0.05)
+    # Each rank offloads its own UMT5 in bf16, and its VAE in fp32.
+    encoders = 8 * (2 * 5.68e9 + 4 * 0.705e9) if options["task"]["init_args"].get("offload_encoders") else 0
+    assert plan["node_host_bytes"] == pytest.approx((6.2 + ema) * count + processes + encoders, rel=0.05)
 
 
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*_tiny.yaml")), ids=lambda path: path.stem)
