@@ -102,7 +102,10 @@ def test_a_run_that_moved_in_takes_the_step_that_it_would_have(saves, runs, save
 
 @pytest.mark.parametrize(
     ("save", "options"),
-    [("trainer", {}), ("trainer_lora", {"task.lora.rank": 2, "task.lora.target_modules": ["q_proj"]})],
+    [
+        ("trainer", {}),
+        ("trainer_lora", {"task.lora.rank": 2, "task.lora.alpha": 8, "task.lora.target_modules": ["q_proj"]}),
+    ],
 )
 def test_a_run_of_transformers_trainer_moves_in_with_its_settings(saves, language_job, tmp_path, save, options):
     options = language_job | options | {"resume": saves / save, "max_steps": 4, "optimizer.name": "adamw"}

@@ -216,7 +216,7 @@ def on_device(jobs, alone, tmp_path_factory):
         config = folder / f"{name}.json"
         config.write_text(json.dumps({"zero_optimization": zero | {"reduce_bucket_size": 200_000}}))
         cases[name] = job | {"deepspeed": config, "output_dir": folder / name, "checkpoint.enabled": False}
-    footage = [write_footage(folder, frames) for frames in (5, 17, 29)]
+    footage = [write_footage(folder, frames) for frames in (5, 17, 29, 17)]
     cases["lips"]["callbacks"] = [callback("lip_sync.Dub", footage=footage)]
     train_all(2, cases.values(), folder, device="sim")
     return folder
@@ -247,8 +247,8 @@ def test_a_conditioned_student_samples_from_an_image(alone, tmp_path):
 
 
 def test_a_longer_video_is_dubbed_in_the_same_device_memory(on_device):
-    # The first dubbing also loads the encoders.
-    _, short, long = json.loads((on_device / "lips" / "dubbed-0.json").read_text())
+    # The first dubbings also load the encoders, and hold what training has left.
+    *_, long, short = json.loads((on_device / "lips" / "dubbed-0.json").read_text())
     assert (short["frames"], long["frames"]) == (17, 29)
     assert long["peak"] == short["peak"]
 

@@ -13,7 +13,7 @@ import yaml
 from diffusers import AutoencoderKL, AutoencoderTiny
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import mse_loss
-from transformers import Dinov2WithRegistersConfig, Dinov2WithRegistersModel
+from transformers import AutoModel, Dinov2WithRegistersConfig, Dinov2WithRegistersModel
 
 from cases import RunLog, train_all, train_here
 from dstrainer import UserError
@@ -165,7 +165,7 @@ def test_the_recipe_learns_on_two_simulated_zero3_ranks_what_it_does_on_one_cpu(
     assert len(frames_in(two.folder / "samples/step-00000003/0-video.mp4")) == 5
 
     # Weight decay alone would change a weight by 3e-4 of its value at most.
-    start = load_file(f"{dismo_models['model']}/model.safetensors")
+    start = AutoModel.from_pretrained(dismo_models["model"]).state_dict()
     for network in ("extractor", "generator"):
         weights = two.weights(f"final/{network}")
         torch.testing.assert_close(weights, one.weights(f"final/{network}"), atol=1e-3, rtol=0)
