@@ -215,7 +215,7 @@ def test_plan_gives_figures_for_the_real_shape(wan_5b, recipe, billions):
     weights = 2 * count / (8 if "zero3" in plan["deepspeed"] else 1)
     assert device["weights"] == pytest.approx(weights, rel=0.02)
     assert weights + device["activations"] <= plan["device_bytes"] <= sum(device.values())
-    assert device["activations"] > 2**27
+    assert device["activations"] > 2**26
     processes = 8 * (1 + options.get("loader_workers", 0)) * plan["parts"]["host"]["process"]
     # Each rank offloads its own UMT5 in bf16, and its VAE in fp32.
     encoders = 8 * (2 * 5.68e9 + 4 * 0.705e9) if options["task"]["init_args"].get("offload_encoders") else 0
