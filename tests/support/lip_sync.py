@@ -68,7 +68,8 @@ class Dub(Callback):
             batch = to_device(task.collate([task.requested(Request(**files))]), task.device)
             gc.collect()
             simulated_device.reset_peaks()
+            before = simulated_device.counters()["memory"]["device"]
             video = trainer.call(partial(task.generate, batch=batch))["video"]
-            peak = simulated_device.counters()["memory"]["device_peak"]
+            peak = simulated_device.counters()["memory"]["device_peak"] - before
             results.append({"frames": video.shape[1], "peak": peak})
         Path(trainer.output_dir, f"dubbed-{trainer.rank}.json").write_text(json.dumps(results))

@@ -216,8 +216,7 @@ def on_device(jobs, alone, tmp_path_factory):
         config = folder / f"{name}.json"
         config.write_text(json.dumps({"zero_optimization": zero | {"reduce_bucket_size": 200_000}}))
         cases[name] = job | {"deepspeed": config, "output_dir": folder / name, "checkpoint.enabled": False}
-    footage = [write_footage(folder, frames) for frames in (5, 17, 29, 17)]
-    cases["lips"]["callbacks"] = [callback("lip_sync.Dub", footage=footage)]
+    cases["lips"]["callbacks"] = [callback("lip_sync.Dub", footage=[write_footage(folder, 9)])]
     train_all(2, cases.values(), folder, device="sim")
     return folder
 
@@ -246,11 +245,15 @@ def test_a_conditioned_student_samples_from_an_image(alone, tmp_path):
     assert frames_in(tmp_path / "a.mp4").shape == (9, 32, 32, 3)
 
 
-def test_a_longer_video_is_dubbed_in_the_same_device_memory(on_device):
-    # The first dubbings also load the encoders, and hold what training has left.
-    *_, long, short = json.loads((on_device / "lips" / "dubbed-0.json").read_text())
-    assert (short["frames"], long["frames"]) == (17, 29)
-    assert long["peak"] == short["peak"]
+def test_a_longer_video_is_dubbed_in_the_same_device_memory(jobs, tmp_path):
+    """On one rank, since collectives free their tensors at moments of their own."""
+    dub = callback("lip_sync.Dub", footage=[write_footage(tmp_path, frames) for frames in (5, 25, 41)])
+    job = jobs["lips"] | {"max_steps": 1, "global_batch_size": 1, "output_dir": tmp_path / "run", "callbacks": [dub]}
+    train_all(1, [job | {"deepspeed": "zero2", "checkpoint.enabled": False}], tmp_path, device="sim")
+    # The first dubbing also loads the encoders.
+    _, short, long = json.loads((tmp_path / "run" / "dubbed-0.json").read_text())
+    assert (short["frames"], long["frames"]) == (25, 41)
+    assert long["peak"] == short["peak"] > 0
 
 
 def test_dubbing_100_frames_returns_100_at_their_rate(alone, tmp_path):
