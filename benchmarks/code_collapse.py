@@ -1,10 +1,10 @@
 """Does --task.code_norm keep Motion's codes from collapsing?
 
-    python benchmarks/code_collapse.py [--seeds 0 1 2] [--steps 700] [--extractor_lr 2e-3]
+    python benchmarks/code_collapse.py [--seeds 0 1 2] [--steps 700] [--extractor_lr 2e-3 1e-2]
 
-It trains on the gliding discs of learn_networks.py, with and without the norm, and by default with an extractor that
-learns as fast as the generator. The loop is plain PyTorch on samples that are decoded once, which is several times
-faster than a run at this size. The figures are from held-out clips:
+It trains on the gliding discs of learn_networks.py, with and without the norm, and with an extractor that learns as
+fast as the generator, or five times as fast. The loop is plain PyTorch on samples that are decoded once, which is
+several times faster than a run at this size. The figures are from held-out clips:
 
 - spread: the codes' standard deviation between clips, as a share of their root mean square. Collapsed codes have none.
 - the loss with each clip's own codes, and with its neighbour's. Codes that are of no use give the same.
@@ -41,7 +41,6 @@ def decoded(task: Motion, data: Any) -> list[Sample]:
 
 
 def train(task: Motion, samples: list[Sample], seed: int, steps: int, extractor_lr: float) -> dict[str, Any]:
-
     networks = task.build_networks(replace(plain_context(), seed=seed))
     groups = []
     parameters = []
@@ -78,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=700)
-    parser.add_argument("--extractor_lr", type=float, nargs="+", default=[GENERATOR_LR])
+    parser.add_argument("--extractor_lr", type=float, nargs="+", default=[GENERATOR_LR, 5 * GENERATOR_LR])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         options = write_gliding_discs(Path(folder))

@@ -169,7 +169,7 @@ def motion(folder: Path, seeds: list[int]) -> Iterator[Outcome]:
     options = write_gliding_discs(folder)
     for seed in seeds:
         task = ShuffledCodes(**options)
-        # An extractor that learns as fast as the generator collapses before its codes are of any use.
+        # An extractor that learns too fast collapses before its codes are of any use: see code_collapse.py.
         slow = {"extractor": NetworkConfig(lr=1e-4)}
         last = train(task, folder / f"run-{seed}", 1400, 8, 2e-3, seed=seed, networks=slow)[-1]
         yield "Loss with the right codes beside shuffled", last["val_loss/right"], last["val_loss/shuffled"]
