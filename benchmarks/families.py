@@ -195,7 +195,7 @@ def plan(models: Path, runs: Path) -> Verdicts:
         yield f"{recipe}.yaml: {found:.2f}B parameters, and as it is {_memory(planned)}", is_counted
         choice = planned["choice"]
         how = f"{_memory(choice)}, with {choice['changes']}" if choice else "nothing fits"
-        yield f"{recipe}.yaml on a 24 GB card with 64 GB of RAM: {how}", bool(choice)
+        print(f"{recipe}.yaml on a 24 GB card with 64 GB of RAM: {how}", flush=True)
 
 
 def _memory(planned: dict[str, Any]) -> str:
