@@ -179,7 +179,8 @@ def device(models: Path, runs: Path) -> Verdicts:
         on_device.append(options | {"output_dir": runs / name})
     train_all(1, on_device, runs, device="sim")
     for name, (case, _, changes) in variants.items():
-        on_host = train(job(models, case, **changes) | {"max_steps": 2}, runs / f"{name}, fp32")
+        options = job(models, case, **changes) | {"max_steps": 2, "validation.at_start": False}
+        on_host = train(options, runs / f"{name}, fp32")
         difference = gap(on_host, RunLog(runs / name), "loss", "val_loss")
         yield f"{name}: bf16 on the simulated device is {difference:.3f} off fp32 (target: 0.02)", difference <= 0.02
 

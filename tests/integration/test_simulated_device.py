@@ -117,6 +117,11 @@ def test_a_stream_sees_a_download_that_the_host_does_not_yet(measured):
     assert measured["round_trip"] == [0, 1, 2, 3]
 
 
+def test_a_copy_resolves_a_lazy_conjugate(measured):
+    """The backward pass of Qwen-Image's rotary embedding has one."""
+    assert measured["lazy_conjugate"] == [[[1, -2]], [-2]]
+
+
 def test_pinned_memory_is_counted_as_cuda_holds_it(measured):
     assert measured["pinned_memory"] == {
         "3 MiB from torch": 4 * MIB,

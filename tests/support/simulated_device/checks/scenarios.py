@@ -290,6 +290,12 @@ def round_trip():
 
 
 @measurement
+def lazy_conjugate():
+    conjugate = torch.tensor([1 + 2j], device="sim").conj()
+    return [torch.view_as_real(conjugate.clone()).tolist(), conjugate.imag.clone().tolist()]
+
+
+@measurement
 def pinned_memory():
     start = simulated_device.counters()["memory"]["pinned"]
 

@@ -8,6 +8,10 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&sim::run_on_cpu>());
 }
 
+// A copy resolves a lazy conjugate or negation itself. torch's fallback would do so by another copy, without end.
+TORCH_LIBRARY_IMPL(aten, Conjugate, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(aten, Negative, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+
 TORCH_LIBRARY(simulated_device, library) {
   // For kernels that are written in Python. The access is logged as work on the current stream.
   library.def("host_alias", [](const at::Tensor& tensor, bool is_write, bool is_collective) {
