@@ -72,8 +72,3 @@ def in_diffusers_names(tensors: dict[str, _Tensor]) -> dict[str, _Tensor]:
 def diffusers_name(wan_name: str) -> str:
     """What diffusers calls a tensor or module of Wan-AI's. A name that Wan does not have stays as it is."""
     return _TO_DIFFUSERS.apply(wan_name)
-
-
-def original_name(diffusers_name: str) -> str:
-    """What Wan-AI calls a tensor or module of diffusers'. A name that Wan does not have stays as it is."""
-    return TO_ORIGINAL.apply(diffusers_name)

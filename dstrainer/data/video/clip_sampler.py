@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -45,6 +45,11 @@ class ClipSampler:
     side_multiple: int
     frame_multiple: int
     options: Clips
+
+    def for_request(self) -> "ClipSampler":
+        """The sampler for an input of `dstrainer sample`: of any length, and without augmentation."""
+        options = replace(self.options, length_buckets=True, frame_buckets=[], random_start=False, random_crop=False)
+        return replace(self, options=options)
 
     def shape_for(self, file: ProbedFile, resolution: float = 1.0) -> Shape:
         """The shape of a video's bucket, with its sides scaled by `resolution`."""

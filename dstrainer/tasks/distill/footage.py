@@ -36,11 +36,10 @@ class Footage:
         info = file.info
         if info.frames == 1:
             raise UserError(f"--video {video} is a single picture, and dubbing adds no frames. Give a video.")
-        options = replace(sampler.options, length_buckets=True, frame_buckets=[], random_start=False, random_crop=False)
-        sampler = replace(sampler, options=options)
+        sampler = sampler.for_request()
         _, height, width = sampler.shape_for(file)
         first_frame = sampler.cut(Row(video, "", {"video": file.path}), {"video": file}, (1, height, width), 0)
-        fps = info.fps if info.has_rate else options.fps
+        fps = info.fps if info.has_rate else sampler.options.fps
         return cls(first_frame, info.frames, fps, _read_speech(audio, info.frames / fps))
 
     def clip(self, frames: range) -> Clip:

@@ -262,8 +262,7 @@ class ClipData(ABC):
         """Make a sample of a request's files. With `whole` it has num_frames frames, the input's last one repeated."""
         paths = {column: str(Path(name).expanduser().absolute()) for column, name in files.items()}
         probed = {column: probe_file(path) for column, path in paths.items() if column != "audio"}
-        options = replace(self.task.clips, length_buckets=True, frame_buckets=[], random_start=False, random_crop=False)
-        sampler = replace(self.sampler, options=options)
+        sampler = self.sampler.for_request()
         frames, height, width = sampler.shape_for(probed["video"])
         if whole:
             frames = self.task.num_frames

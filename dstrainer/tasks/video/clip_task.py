@@ -120,10 +120,6 @@ class ClipTask(VideoTask):
         """Whether the loss goes through the VAE, which then stays on the device."""
         return False
 
-    @property
-    def _makes_samples(self) -> bool:
-        return bool(self.samples.count or self.samples.prompts)
-
     @cached_property
     def _has_filled_cache(self) -> bool:
         """For a plan, a cache that has entries is taken to be full."""
@@ -147,8 +143,8 @@ class ClipTask(VideoTask):
         working = {encoder: encoder.working_bytes() for encoder in encoders}
         per_sample = 0
         if vae in working and not self._has_filled_cache:
-            working[vae] = encoding_bytes(vae, self.clip_data.largest_shape)
-            per_sample = pixel_bytes(self.clip_data.largest_shape)
+            working[vae] = encoding_bytes(vae, shape)
+            per_sample = pixel_bytes(shape)
         if vae in working and self._makes_samples:
             working[vae] = max(working[vae], decoding_bytes(vae, shape))
         staying = encoders

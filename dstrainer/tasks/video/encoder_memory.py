@@ -6,13 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from dstrainer.data.video.clip_sampler import Shape
 from dstrainer.models.video.encoders import FrozenEncoder
 from dstrainer.models.video.vae import Vae
 from dstrainer.plan.encoder_memory import EncoderMemory
 from dstrainer.plan.fake_tensor_tracker import FakeTensorTracker
-
-# Frames, height and width.
-Shape = tuple[int, int, int]
 
 # The VAE takes a latent frame at a time, and from the third on each needs the same memory.
 _TRACED_LATENT_FRAMES = 3

@@ -137,11 +137,15 @@ class VideoTask(Task):
             self.unpreviewed.append(batch)
         return self.batch_loss(networks, batch)
 
+    @property
+    def _makes_samples(self) -> bool:
+        return bool(self.samples.count or self.samples.prompts)
+
     def callbacks(self) -> list[Callback]:
         callbacks: list[Callback] = []
         if self.preview:
             callbacks.append(Preview(self))
-        if self.samples.count or self.samples.prompts:
+        if self._makes_samples:
             callbacks.append(SampleVideos(self))
         return callbacks
 
